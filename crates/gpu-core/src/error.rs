@@ -1,0 +1,214 @@
+//! The one error type of gpu-core and the crates on top of it.
+
+use std::error::Error as StdError;
+use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for a program to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The CUDA driver is not installed, or is the toolkit's link-time stub.
+    NoDriver,
+    /// There is no GPU, or none with this ordinal or UUID.
+    NoDevice,
+    /// The driver lacks a function, or cannot load this code.
+    DriverTooOld,
+    /// Memory ran out, or a limit on it was reached.
+    OutOfMemory,
+    /// The context is ruined, as after an illegal address in a kernel. Restart the process.
+    ContextLost,
+    /// Any other failure of a driver call.
+    Driver,
+    /// An argument is wrong.
+    InvalidInput,
+    /// Bytes from a device, a file or another process are not what they should be.
+    InvalidData,
+    /// A size does not fit in its type.
+    Overflow,
+    /// A range passes the end of its memory.
+    OutOfBounds,
+    /// Things of different devices or contexts were combined.
+    WrongDevice,
+    /// A stream was used on a thread that may not use it.
+    WrongThread,
+    /// The call cannot be made during graph capture.
+    Capturing,
+    /// Another thread or scope is queueing conflicting work.
+    Busy,
+    /// A name or a file does not exist.
+    NotFound,
+    /// The device or this library cannot do that.
+    Unsupported,
+    /// A compiler rejected the source.
+    Compile,
+    /// The operating system refused.
+    Io,
+    /// An error from the caller's own code.
+    Other,
+}
+
+/// An error with a [kind](Self::kind), a message, and often typed [details](Self::details).
+pub struct Error(Box<Inner>);
+
+struct Inner {
+    kind: ErrorKind,
+    context: String,
+    cause: Box<dyn StdError + Send + Sync>,
+}
+
+impl Error {
+    /// Makes an error from a message, or from a value that [`details`](Self::details) gives back.
+    #[cold]
+    pub fn new(kind: ErrorKind, cause: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        Self(Box::new(Inner { kind, context: String::new(), cause: cause.into() }))
+    }
+
+    /// Wraps an error of your own, to return it from a closure that this library calls.
+    pub fn other(cause: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        Self::new(ErrorKind::Other, cause)
+    }
+
+    /// Puts what was being done in front of the message.
+    #[cold]
+    #[must_use]
+    pub fn context(mut self, doing: impl fmt::Display) -> Self {
+        self.0.context = format!("{doing}: {}", self.0.context);
+        self
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The typed cause if it is a `T`, such as a [`DriverError`].
+    pub fn details<T: StdError + 'static>(&self) -> Option<&T> {
+        self.0.cause.downcast_ref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.0.context, self.0.cause)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        // The cause's own text is already in our message.
+        self.0.cause.source()
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        let kind = match error.kind() {
+            std::io::ErrorKind::NotFound => ErrorKind::NotFound,
+            _ => ErrorKind::Io,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// A failed driver call. Get it from [`Error::details`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DriverError {
+    pub(crate) call: &'static str,
+    pub(crate) code: u32,
+    pub(crate) name: String,
+    pub(crate) description: String,
+}
+
+impl DriverError {
+    /// The function that failed, such as `cuMemAlloc`.
+    pub fn call(&self) -> &str {
+        self.call
+    }
+
+    /// The `CUresult`.
+    pub fn code(&self) -> u32 {
+        self.code
+    }
+
+    /// The driver's name for the code, such as `CUDA_ERROR_OUT_OF_MEMORY`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The driver's description of the code.
+    pub fn description(&self) -> &str {
+        &self.description
+    }
+
+    pub(crate) fn kind(&self) -> ErrorKind {
+        match self.code {
+            2 => ErrorKind::OutOfMemory,
+            34 => ErrorKind::NoDriver,
+            100 | 101 => ErrorKind::NoDevice,
+            36 | 222 | 803 | 804 => ErrorKind::DriverTooOld,
+            // Those of which cuda.h says that the process must be relaunched, a destroyed
+            // context, and uncorrectable hardware errors.
+            214 | 220 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 721 | 810 | 911 => {
+                ErrorKind::ContextLost
+            }
+            500 => ErrorKind::NotFound,
+            217 | 801 => ErrorKind::Unsupported,
+            900..=908 => ErrorKind::Capturing,
+            _ => ErrorKind::Driver,
+        }
+    }
+}
+
+impl fmt::Display for DriverError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { call, code, name, description } = self;
+        write!(f, "{call} failed with {name} ({code}): {description}")?;
+        f.write_str(match self.kind() {
+            ErrorKind::NoDriver => "; remove the toolkit's stubs folder from the library path",
+            ErrorKind::NoDevice => "; check nvidia-smi and CUDA_VISIBLE_DEVICES",
+            ErrorKind::DriverTooOld => "; update the NVIDIA driver",
+            ErrorKind::ContextLost => "; the context is unusable until the process restarts",
+            _ => "",
+        })
+    }
+}
+
+impl StdError for DriverError {}
+
+/// Logs a failure that cannot be returned, as in `Drop`.
+pub fn report<T>(doing: &str, result: Result<T, impl Into<Error>>) -> Option<T> {
+    let error = match result {
+        Ok(value) => return Some(value),
+        Err(error) => error.into(),
+    };
+    // At process exit the driver may shut down before we do, and has then freed everything.
+    const DEINITIALIZED: u32 = 4;
+    if error.details().map(DriverError::code) != Some(DEINITIALIZED) {
+        tracing::warn!(%error, "failed while {doing}");
+    }
+    None
+}
+
+/// Locks a mutex whose data stays valid across a panic, so that `Drop` never panics.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Returns early with an error of the given kind and a formatted message. Not public API.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! fail {
+    ($kind:ident, $($message:tt)+) => {
+        return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)))
+    };
+}

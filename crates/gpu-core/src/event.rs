@@ -1,0 +1,144 @@
+//! Points in a stream's work.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use crate::driver::types::{ERROR_NOT_READY, Handle};
+use crate::driver::{Failure, api};
+use crate::error::{lock, report};
+use crate::guard::RelaxedCapture;
+use crate::{Device, DeviceGuard, Result, fail};
+
+const DISABLE_TIMING: u32 = 2;
+/// Creating an event costs more than recording it, so each device keeps this many for reuse.
+const MAX_SPARE_EVENTS: usize = 1024;
+
+/// A point in a stream, made by [`Stream::record`](crate::Stream::record). Clones share it.
+///
+/// An event is recorded once, so what it stands for never changes. `event.await` works on any
+/// executor.
+#[derive(Clone)]
+pub struct Event(Arc<Inner>);
+
+struct Inner {
+    handle: Handle,
+    device: Device,
+    timed: bool,
+    seen_done: AtomicBool,
+}
+
+/// Reads the result of `cuEventQuery` or `cuStreamQuery`.
+pub(crate) fn is_ready(query: Result<(), Failure>) -> Result<bool> {
+    match query {
+        Ok(()) => Ok(true),
+        Err(failure) if failure.is(ERROR_NOT_READY) => Ok(false),
+        Err(failure) => Err(failure.into()),
+    }
+}
+
+impl Event {
+    /// # Safety
+    /// `stream` is a live stream of `device`, which is current, and is not being captured.
+    pub(crate) unsafe fn record(device: Device, stream: Handle, timed: bool) -> Result<Self> {
+        let spare = if timed { None } else { lock(&device.0.spare_events).pop() };
+        let mut handle = spare.unwrap_or(Handle::NULL);
+        if spare.is_none() {
+            // SAFETY: the pointer is to a local.
+            unsafe { api::cuEventCreate(&mut handle, if timed { 0 } else { DISABLE_TIMING }) }?;
+        }
+        let event = Self(Arc::new(Inner { handle, device, timed, seen_done: false.into() }));
+        // SAFETY: the event is ours; the stream is the caller's promise.
+        unsafe { api::cuEventRecord(handle, stream) }?;
+        Ok(event)
+    }
+
+    /// The device of the stream that it was recorded on.
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    /// Whether the work before it is done. Does not block.
+    #[doc(alias = "query")]
+    pub fn is_done(&self) -> Result<bool> {
+        if self.seen_done() {
+            return Ok(true);
+        }
+        let _relaxed = RelaxedCapture::enter(&self.0.device)?;
+        // SAFETY: the event lives as long as `self`.
+        let done = is_ready(unsafe { api::cuEventQuery(self.0.handle) })?;
+        if done {
+            self.0.seen_done.store(true, Ordering::Release);
+        }
+        Ok(done)
+    }
+
+    /// Blocks until the work before it is done.
+    pub fn synchronize(&self) -> Result<()> {
+        if !self.seen_done() {
+            let _relaxed = RelaxedCapture::enter(&self.0.device)?;
+            // SAFETY: the event lives as long as `self`.
+            unsafe { api::cuEventSynchronize(self.0.handle) }?;
+            self.0.seen_done.store(true, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    /// The device's time from `start` to this event. Blocks until both are done.
+    ///
+    /// # Errors
+    /// Both must come from [`Stream::record_timed`](crate::Stream::record_timed) on one device,
+    /// and `start` must not be the later one.
+    pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
+        if !(self.0.timed && start.0.timed) {
+            fail!(InvalidInput, "only events from `Stream::record_timed` have a time");
+        }
+        if self.device() != start.device() {
+            fail!(WrongDevice, "cannot time from {} to {}", start.device(), self.device());
+        }
+        start.synchronize()?;
+        self.synchronize()?;
+        let _relaxed = RelaxedCapture::enter(&self.0.device)?;
+        let mut milliseconds = 0.0;
+        // SAFETY: both events are alive, and the pointer is to a local.
+        unsafe { api::cuEventElapsedTime(&mut milliseconds, start.0.handle, self.0.handle) }?;
+        match Duration::try_from_secs_f64(f64::from(milliseconds) / 1000.0) {
+            Ok(elapsed) => Ok(elapsed),
+            Err(_) => fail!(InvalidInput, "the start is {} ms after the end", -milliseconds),
+        }
+    }
+
+    /// The `CUevent`, valid while this event lives. Do not record or destroy it.
+    pub fn as_raw(&self) -> *mut std::ffi::c_void {
+        self.0.handle.0
+    }
+
+    /// Whether some call has found it done, without asking the driver.
+    pub(crate) fn seen_done(&self) -> bool {
+        self.0.seen_done.load(Ordering::Acquire)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if !self.timed {
+            let mut spare = lock(&self.device.0.spare_events);
+            if spare.len() < MAX_SPARE_EVENTS {
+                // Waits that are already queued keep the old record when it is recorded anew.
+                return spare.push(self.handle);
+            }
+        }
+        let destroyed = DeviceGuard::new(&self.device).and_then(|_current| {
+            // SAFETY: nobody else has the event; the driver frees it once it is done.
+            Ok(unsafe { api::cuEventDestroy(self.handle) }?)
+        });
+        report("destroying an event", destroyed);
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event").field("device", &self.device()).finish_non_exhaustive()
+    }
+}

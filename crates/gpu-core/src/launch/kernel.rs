@@ -1,0 +1,260 @@
+//! Launching one `__global__` function.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::args::sealed::Packed;
+use super::module::symbol_name;
+use crate::driver::api;
+use crate::driver::types::{ERROR_INVALID_VALUE, Handle};
+use crate::guard::RelaxedCapture;
+use crate::order::Access;
+use crate::{Attribute, Device, DeviceGuard, Grid, KernelArgs, Module, Result, Stream, fail};
+
+// Values of `CUfunction_attribute`.
+const MAX_THREADS_PER_BLOCK: u32 = 0;
+const STATIC_SHARED_BYTES: u32 = 1;
+const REGISTERS: u32 = 4;
+const MAX_DYNAMIC_SHARED_BYTES: u32 = 8;
+const ALLOW_LARGE_CLUSTERS: u32 = 14;
+
+/// Shared memory and cluster sizes up to these need no opting in.
+const PORTABLE_SHARED_BYTES: usize = 48 << 10;
+const PORTABLE_CLUSTER_SIZE: u32 = 8;
+
+/// A function of a [`Module`], ready to launch. Clones share it.
+#[derive(Clone)]
+pub struct Kernel(Arc<Inner>);
+
+struct Inner {
+    module: Module,
+    handle: Handle,
+    name: String,
+    parameter_sizes: Option<Vec<usize>>,
+    static_shared_bytes: usize,
+}
+
+impl Module {
+    /// The kernel with this symbol name: mangled, unless it is `extern "C"`.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::ErrorKind::NotFound) if the module has none.
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        let symbol = symbol_name(name)?;
+        let _relaxed = RelaxedCapture::enter(&self.device())?;
+        let mut handle = Handle::NULL;
+        // SAFETY: the module is loaded, the name ends in NUL, and the pointer is to a local.
+        unsafe { api::cuModuleGetFunction(&mut handle, self.handle(), symbol.as_ptr()) }
+            .map_err(|failure| failure.context(format!("looking for the kernel {name:?}")))?;
+        Ok(Kernel(Arc::new(Inner {
+            module: self.clone(),
+            handle,
+            name: name.to_owned(),
+            parameter_sizes: parameter_sizes(handle)?,
+            static_shared_bytes: attribute(handle, STATIC_SHARED_BYTES)? as usize,
+        })))
+    }
+}
+
+fn parameter_sizes(function: Handle) -> Result<Option<Vec<usize>>> {
+    let mut sizes = Vec::new();
+    loop {
+        let (mut offset, mut size) = (0, 0);
+        // SAFETY: the function's module is loaded, and the pointers are to locals.
+        match unsafe { api::cuFuncGetParamInfo(function, sizes.len(), &mut offset, &mut size) } {
+            Ok(()) => sizes.push(size),
+            Err(failure) if failure.is(ERROR_INVALID_VALUE) => return Ok(Some(sizes)),
+            Err(failure) if failure.is_missing() => return Ok(None),
+            Err(failure) => return Err(failure.into()),
+        }
+    }
+}
+
+fn attribute(function: Handle, attribute: u32) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the function's module is loaded, and the pointer is to a local.
+    unsafe { api::cuFuncGetAttribute(&mut value, attribute, function) }?;
+    Ok(value.unsigned_abs())
+}
+
+impl Kernel {
+    /// Queues the kernel on `stream`, after all conflicting work on its arguments. Does not block.
+    ///
+    /// # Safety
+    /// The arguments have the parameters' types. The kernel stays inside its memory, writes only
+    /// through `&mut` arguments, reads nothing uninitialised, and has no data race. Under
+    /// [capture](Stream::capture), all this holds for every launch of the graph.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the number or sizes of the arguments
+    /// are not the parameters', which drivers from CUDA 12.4 on can tell.
+    pub unsafe fn launch<'a>(
+        &'a self,
+        stream: &'a Stream,
+        grid: Grid,
+        args: impl KernelArgs<'a>,
+    ) -> Result<()> {
+        let launched = stream.submit(|submission| {
+            if stream.device() != self.device() {
+                fail!(
+                    WrongDevice,
+                    "it is on {} and the stream on {}",
+                    self.device(),
+                    stream.device()
+                );
+            }
+            let mut packed = Packed::default();
+            args.append(&mut packed, submission)?;
+            self.check_sizes(packed.sizes())?;
+            if grid.is_empty() {
+                return Ok(());
+            }
+            self.opt_in(grid.shared_bytes, grid.cluster_size())?;
+            self.0.module.declare(submission, Access::Read)?;
+            let (mut pointers, no_extra) = (packed.pointers(), std::ptr::null_mut());
+            grid.with_config(stream.handle(), |config| {
+                // SAFETY: the module and the memory are declared; the rest is the caller's promise.
+                unsafe {
+                    api::cuLaunchKernelEx(config, self.0.handle, pointers.as_mut_ptr(), no_extra)
+                }
+                .map_err(|failure| failure.context(format!("{grid:?}")))
+            })
+        });
+        launched.map_err(|error| error.context(format!("launching {}", self.name())))
+    }
+
+    fn check_sizes(&self, given: &[usize]) -> Result<()> {
+        let Some(wanted) = self.parameter_sizes().filter(|wanted| *wanted != given) else {
+            return Ok(());
+        };
+        match wanted.iter().zip(given).position(|(wanted, given)| wanted != given) {
+            Some(index) if wanted.len() == given.len() => fail!(
+                InvalidInput,
+                "parameter {index} (from 0) has {} bytes, and its argument {}",
+                wanted[index],
+                given[index]
+            ),
+            _ => fail!(InvalidInput, "it takes {} arguments, not {}", wanted.len(), given.len()),
+        }
+    }
+
+    /// Raises the driver's limits where needed. The device must be current.
+    fn opt_in(&self, shared_bytes: usize, cluster_size: u32) -> Result<()> {
+        if shared_bytes.saturating_add(self.0.static_shared_bytes) > PORTABLE_SHARED_BYTES {
+            let limit = self.max_dynamic_shared_memory()?;
+            if shared_bytes > limit {
+                fail!(
+                    InvalidInput,
+                    "{shared_bytes} bytes of shared memory pass the limit, {limit}"
+                );
+            }
+            // Always to the limit, so that threads with different needs cannot undo each other.
+            // SAFETY: the module is loaded.
+            unsafe {
+                api::cuFuncSetAttribute(self.0.handle, MAX_DYNAMIC_SHARED_BYTES, limit as i32)
+            }?;
+        }
+        if cluster_size > PORTABLE_CLUSTER_SIZE {
+            // SAFETY: the module is loaded.
+            unsafe { api::cuFuncSetAttribute(self.0.handle, ALLOW_LARGE_CLUSTERS, 1) }?;
+        }
+        Ok(())
+    }
+
+    /// Its symbol name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The device that it is loaded on.
+    pub fn device(&self) -> Device {
+        self.0.module.device()
+    }
+
+    /// The size of each parameter, or `None` with a driver older than CUDA 12.4.
+    pub fn parameter_sizes(&self) -> Option<&[usize]> {
+        self.0.parameter_sizes.as_deref()
+    }
+
+    /// Registers that each thread uses.
+    pub fn registers(&self) -> Result<u32> {
+        let _current = DeviceGuard::new(&self.device())?;
+        attribute(self.0.handle, REGISTERS)
+    }
+
+    /// Most threads that a block of it can have.
+    pub fn max_threads_per_block(&self) -> Result<u32> {
+        let _current = DeviceGuard::new(&self.device())?;
+        attribute(self.0.handle, MAX_THREADS_PER_BLOCK)
+    }
+
+    /// Most bytes that [`Grid::shared_memory`] can give it.
+    pub fn max_dynamic_shared_memory(&self) -> Result<usize> {
+        let per_block = self.device().attribute(Attribute::MaxSharedMemoryPerBlock)? as usize;
+        Ok(per_block.saturating_sub(self.0.static_shared_bytes))
+    }
+
+    /// How many such blocks one multiprocessor runs at once.
+    #[doc(alias = "occupancy")]
+    pub fn max_active_blocks(&self, threads: u32, shared_bytes: usize) -> Result<u32> {
+        let threads = i32::try_from(threads).unwrap_or(i32::MAX);
+        self.occupancy(shared_bytes, 1, |blocks, function| {
+            // SAFETY: the module is loaded, and the pointer is a reference.
+            Ok(unsafe {
+                api::cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                    blocks,
+                    function,
+                    threads,
+                    shared_bytes,
+                )
+            }?)
+        })
+    }
+
+    /// The number of threads per block that fills the device best.
+    pub fn best_block_size(&self, shared_bytes: usize) -> Result<u32> {
+        self.occupancy(shared_bytes, 1, |threads, function| {
+            let no_callback = std::ptr::null();
+            // SAFETY: the module is loaded, and the pointers are references.
+            Ok(unsafe {
+                api::cuOccupancyMaxPotentialBlockSize(
+                    &mut 0,
+                    threads,
+                    function,
+                    no_callback,
+                    shared_bytes,
+                    0,
+                )
+            }?)
+        })
+    }
+
+    /// How many clusters of `grid` the device runs at once.
+    pub fn max_active_clusters(&self, grid: Grid) -> Result<u32> {
+        self.occupancy(grid.shared_bytes, grid.cluster_size(), |clusters, function| {
+            grid.with_config(Handle::NULL, |config| {
+                // SAFETY: the module is loaded, and the pointers are references.
+                Ok(unsafe { api::cuOccupancyMaxActiveClusters(clusters, function, config) }?)
+            })
+        })
+    }
+
+    fn occupancy(
+        &self,
+        shared_bytes: usize,
+        cluster_size: u32,
+        query: impl FnOnce(&mut i32, Handle) -> Result<()>,
+    ) -> Result<u32> {
+        let _current = DeviceGuard::new(&self.device())?;
+        self.opt_in(shared_bytes, cluster_size)?;
+        let mut answer = 0;
+        query(&mut answer, self.0.handle)?;
+        Ok(answer.unsigned_abs())
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Kernel").field(&self.name()).field(&self.device()).finish()
+    }
+}

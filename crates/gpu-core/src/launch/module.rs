@@ -1,0 +1,98 @@
+//! Device code, loaded on one device.
+
+use std::ffi::{CStr, CString, c_void};
+use std::fmt;
+use std::sync::Arc;
+
+use super::image;
+use crate::driver::api;
+use crate::driver::types::Handle;
+use crate::error::report;
+use crate::guard::RelaxedCapture;
+use crate::order::{Access, Fence, Tracker};
+use crate::{Device, Error, ErrorKind, Result, Submission};
+
+/// A loaded cubin, fatbin or PTX. Clones, kernels, globals and graphs keep it loaded.
+///
+/// Dropping the last of them blocks until its launches are done, and the driver may wait for the
+/// whole device: keep modules for as long as they are of use.
+#[derive(Clone)]
+pub struct Module(Arc<Inner>);
+
+struct Inner {
+    device: Device,
+    handle: Handle,
+    /// Launches read the module; the host's accesses to its globals write it.
+    tracker: Tracker,
+}
+
+impl Module {
+    /// Loads a cubin, a fatbin, or PTX text, which the driver compiles.
+    /// The driver may block until the device is idle.
+    ///
+    /// # Errors
+    /// [`InvalidData`](ErrorKind::InvalidData) for a truncated image; the driver's error, with its
+    /// log, for wrong PTX or a cubin of another architecture.
+    pub fn load(device: &Device, image: impl AsRef<[u8]>) -> Result<Self> {
+        const ERROR_LOG: u32 = 5;
+        const ERROR_LOG_SIZE: u32 = 6;
+        let image = image::checked_copy(image.as_ref())?;
+        let _relaxed = RelaxedCapture::enter(device)?;
+        let mut log = [0u8; 8192];
+        let options = [ERROR_LOG, ERROR_LOG_SIZE];
+        let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
+        let (mut handle, image) = (Handle::NULL, image.as_ptr().cast());
+        // SAFETY: the image is whole and ends in NUL; the log is as large as the driver is told.
+        unsafe {
+            api::cuModuleLoadDataEx(&mut handle, image, 2, options.as_ptr(), values.as_mut_ptr())
+        }
+        .map_err(|failure| {
+            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+            let log = if log.is_empty() { String::new() } else { format!(" ({})", log.trim()) };
+            failure.context(format!("loading a module on {device}, {}{log}", device.arch()))
+        })?;
+        Ok(Self(Arc::new(Inner { device: *device, handle, tracker: Tracker::new() })))
+    }
+
+    /// The device that it is loaded on.
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    pub(super) fn handle(&self) -> Handle {
+        self.0.handle
+    }
+
+    pub(super) fn declare<'a>(
+        &'a self,
+        submission: &mut Submission<'a>,
+        access: Access,
+    ) -> Result<()> {
+        submission.declare(&self.0.tracker, None, 0..1, access)
+    }
+}
+
+pub(super) fn symbol_name(name: &str) -> Result<CString> {
+    CString::new(name)
+        .map_err(|_| Error::new(ErrorKind::InvalidInput, format!("{name:?} contains a NUL")))
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let (device, handle) = (self.device, self.handle);
+        std::mem::take(&mut self.tracker).retire(move |launches| {
+            let unloaded = RelaxedCapture::enter(&device).and_then(|_relaxed| {
+                launches.iter().try_for_each(Fence::synchronize)?;
+                // SAFETY: no kernel, graph or queued work refers to the module any more.
+                Ok(unsafe { api::cuModuleUnload(handle) }?)
+            });
+            report("unloading a module", unloaded);
+        });
+    }
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Module").field("device", &self.device()).finish_non_exhaustive()
+    }
+}

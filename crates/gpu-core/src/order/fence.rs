@@ -1,0 +1,109 @@
+//! What has to finish before memory can be used again.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::driver::api;
+use crate::error::lock;
+use crate::guard::RelaxedCapture;
+use crate::{Device, Event, Result, fail};
+
+/// The end of some device work.
+#[derive(Clone, Debug)]
+pub enum Fence {
+    /// There is none left.
+    Done,
+    /// It ends at this event.
+    Event(Event),
+    /// No event could be recorded. It has ended once a later synchronisation of the device has.
+    Device {
+        /// Where the work runs.
+        device: Device,
+        /// How many synchronisations had begun before.
+        begun: u64,
+    },
+}
+
+impl Fence {
+    /// Everything queued on `device` so far.
+    pub fn whole(device: Device) -> Self {
+        Self::Device { device, begun: device.0.sync.begun.load(Ordering::SeqCst) }
+    }
+
+    /// Whether it is known to have ended, without a driver call.
+    pub fn seen_done(&self) -> bool {
+        match self {
+            Self::Done => true,
+            Self::Event(event) => event.seen_done(),
+            Self::Device { device, begun } => device.0.sync.ended.load(Ordering::SeqCst) > *begun,
+        }
+    }
+
+    /// Whether it has ended. Does not block.
+    pub fn is_done(&self) -> Result<bool> {
+        match self {
+            Self::Event(event) => event.is_done(),
+            _ => Ok(self.seen_done()),
+        }
+    }
+
+    /// Whether a stream can wait for it without blocking the host.
+    pub fn is_awaitable(&self) -> bool {
+        matches!(self, Self::Event(_)) || self.seen_done()
+    }
+
+    /// Blocks until it has ended.
+    pub fn synchronize(&self) -> Result<()> {
+        match self {
+            Self::Event(event) => event.synchronize(),
+            Self::Device { device, .. } if !self.seen_done() => device.synchronize(),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Numbers a device's synchronisations, and keeps them apart from its captures.
+#[derive(Debug, Default)]
+pub(crate) struct DeviceSync {
+    begun: AtomicU64,
+    ended: AtomicU64,
+    running: Mutex<Running>,
+}
+
+#[derive(Debug, Default)]
+struct Running {
+    captures: usize,
+    synchronisations: usize,
+}
+
+impl DeviceSync {
+    pub(crate) fn synchronize(&self, device: &Device) -> Result<()> {
+        let _relaxed = RelaxedCapture::enter(device)?;
+        {
+            let mut running = lock(&self.running);
+            if running.captures > 0 {
+                fail!(Capturing, "cannot synchronise {device} while a stream is being captured");
+            }
+            running.synchronisations += 1;
+        }
+        let number = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
+        // SAFETY: the device is current.
+        let result = unsafe { api::cuCtxSynchronize() };
+        lock(&self.running).synchronisations -= 1;
+        result?;
+        self.ended.fetch_max(number, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Waits for synchronisations in progress, which would ruin the capture.
+    pub(crate) fn capture_begins(&self) {
+        lock(&self.running).captures += 1;
+        while lock(&self.running).synchronisations > 0 {
+            std::thread::sleep(std::time::Duration::from_micros(100));
+        }
+    }
+
+    pub(crate) fn capture_ended(&self) {
+        lock(&self.running).captures -= 1;
+    }
+}

@@ -1,0 +1,232 @@
+//! The scope in which work is queued on a stream.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::usage::{Claim, Usage};
+use super::{Access, CapturedUse, Fence, Timeline, Tracker};
+use crate::driver::api;
+use crate::driver::types::Handle;
+use crate::error::report;
+use crate::stream::{Origin, is_being_captured};
+use crate::{DeviceGuard, DeviceMemory, DeviceMemoryMut, DevicePtr, Event, Result, Stream, fail};
+
+/// Work being queued on a stream, inside [`Stream::submit`].
+pub struct Submission<'a> {
+    stream: &'a Stream,
+    mode: Mode,
+    claims: SmallVec<[(Claim, Record<'a>); 4]>,
+    on_close: Vec<Box<dyn FnOnce() + 'a>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Direct,
+    /// Under [`Stream::capture`], with the capture's id.
+    Captured(u64),
+    /// Under a capture that another library began.
+    ForeignCapture,
+}
+
+/// Where a claim is written down once its work is queued.
+enum Record<'a> {
+    In(&'a Arc<Usage>),
+    /// Nowhere, unless another thread has begun to track the memory by then.
+    IfTracked(&'a Tracker),
+}
+
+impl Stream {
+    /// Lends out raw pointers, to queue work through a C library or the driver.
+    ///
+    /// Inside `queue` the stream's device is current. Work queued there, on this stream, is
+    /// ordered with every other use of the memory, exactly as a launch is. Does not block.
+    ///
+    /// ```no_run
+    /// # use gpu_core::*;
+    /// unsafe extern "C" {
+    ///     fn negate(input: *const f32, output: *mut f32, stream: RawStream) -> u32;
+    /// }
+    /// # fn f(stream: &Stream, input: &impl DeviceMemory, output: &mut impl DeviceMemoryMut) -> Result<()> {
+    /// stream.submit(|submission| {
+    ///     let (input, output) = (submission.read(input)?, submission.write(output)?);
+    ///     check("negate", unsafe { negate(input.as_ptr(), output.as_ptr(), stream.as_raw()) })
+    /// })
+    /// # }
+    /// ```
+    pub fn submit<'a, T>(
+        &'a self,
+        queue: impl FnOnce(&mut Submission<'a>) -> Result<T>,
+    ) -> Result<T> {
+        self.check_thread()?;
+        let _current = DeviceGuard::new(&self.device())?;
+        let capture = self.timeline().open_submission()?;
+        let mut submission = Submission {
+            stream: self,
+            mode: capture.map_or(Mode::Direct, Mode::Captured),
+            claims: SmallVec::new(),
+            on_close: Vec::new(),
+        };
+        // SAFETY: the stream lives as long as `self`, and its device is current.
+        if capture.is_none() && unsafe { is_being_captured(self.handle()) }? {
+            submission.mode = Mode::ForeignCapture;
+        }
+        queue(&mut submission)
+    }
+}
+
+impl<'a> Submission<'a> {
+    /// The stream to queue the work on.
+    pub fn stream(&self) -> &'a Stream {
+        self.stream
+    }
+
+    /// Whether the work goes into a graph instead of running.
+    pub fn is_capturing(&self) -> bool {
+        self.mode != Mode::Direct
+    }
+
+    /// The address of memory that the work only reads.
+    ///
+    /// # Errors
+    /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if the stream's device cannot reach it.
+    pub fn read(&mut self, memory: &'a (impl DeviceMemory + ?Sized)) -> Result<DevicePtr> {
+        self.check_reach(memory)?;
+        memory.declare_read(self)
+    }
+
+    /// The address of memory that the work writes, and may read.
+    ///
+    /// # Errors
+    /// As for [`read`](Self::read).
+    pub fn write(&mut self, memory: &'a mut (impl DeviceMemoryMut + ?Sized)) -> Result<DevicePtr> {
+        self.check_reach(memory)?;
+        memory.declare_write(self)
+    }
+
+    fn check_reach(&self, memory: &(impl DeviceMemory + ?Sized)) -> Result<()> {
+        let device = self.stream.device();
+        match memory.resident_on() {
+            Some(holder) if !device.has_peer_access(&holder) => fail!(
+                WrongDevice,
+                "the memory is on {holder} and the stream on {device}; copy it, or enable peer access"
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Orders the work with other accesses to `range` of tracked memory. Not public API.
+    #[doc(hidden)]
+    pub fn declare(
+        &mut self,
+        tracker: &'a Tracker,
+        home: Option<&Timeline>,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<()> {
+        let timeline = self.stream.timeline();
+        if let Mode::Captured(_) = self.mode {
+            let usage = tracker.start_usage(home).clone();
+            timeline.add_to_capture(CapturedUse { usage, range, access });
+            return Ok(());
+        }
+        let claim = Claim { timeline: timeline.clone(), range, access };
+        if home == Some(timeline) && tracker.is_empty() {
+            self.claims.push((claim, Record::IfTracked(tracker)));
+            return Ok(());
+        }
+        self.open(tracker.start_usage(home), claim, None)
+    }
+
+    /// Declares again, for a replay, what capture `id` noted.
+    pub(crate) fn declare_replay(&mut self, id: u64, captured: &'a CapturedUse) -> Result<()> {
+        let timeline = self.stream.timeline().clone();
+        let claim = Claim { timeline, range: captured.range.clone(), access: captured.access };
+        self.open(&captured.usage, claim, Some(id))
+    }
+
+    fn open(&mut self, usage: &'a Arc<Usage>, claim: Claim, replay_of: Option<u64>) -> Result<()> {
+        usage.open(&claim, replay_of, |fence| self.wait(fence))?;
+        self.claims.push((claim, Record::In(usage)));
+        Ok(())
+    }
+
+    /// Notes that this work gives declared memory its first contents. Under capture it does not
+    /// run, so the memory is refused until its graph has been launched. Not public API.
+    #[doc(hidden)]
+    pub fn initializes(&self, tracker: &Tracker) {
+        if let (Mode::Captured(id), Some(usage)) = (self.mode, tracker.usage()) {
+            usage.set_initialized_by(id);
+        }
+    }
+
+    /// Makes the stream wait for `fence`, without blocking. Not public API.
+    #[doc(hidden)]
+    pub fn wait(&self, fence: &Fence) -> Result<()> {
+        match fence {
+            _ if fence.seen_done() => Ok(()),
+            Fence::Event(event) if !self.is_capturing() => {
+                // SAFETY: the stream and the event are alive.
+                Ok(unsafe {
+                    api::cuStreamWaitEvent(self.stream.handle(), Handle(event.as_raw()), 0)
+                }?)
+            }
+            _ if fence.is_done()? => Ok(()),
+            Fence::Event(_) => {
+                fail!(Capturing, "a captured stream cannot wait for unfinished work outside it")
+            }
+            _ => fail!(
+                Capturing,
+                "the memory's last stream could not be fenced, as when another library is \
+                 capturing it; synchronise the device first"
+            ),
+        }
+    }
+
+    /// Calls `action` once the work has been queued, also after an error or a panic.
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn on_close(&mut self, action: impl FnOnce() + 'a) {
+        self.on_close.push(Box::new(action));
+    }
+
+    fn record_fence(&self) -> Fence {
+        let device = self.stream.device();
+        let event = (!self.is_capturing()).then(|| {
+            let _current = DeviceGuard::new(&device)?;
+            // SAFETY: the stream is alive and not captured, and its device is current.
+            unsafe { Event::record(device, self.stream.handle(), false) }
+        });
+        let event = event.and_then(|event| report("fencing a stream", event));
+        event.map_or_else(|| Fence::whole(device), Fence::Event)
+    }
+}
+
+impl Drop for Submission<'_> {
+    fn drop(&mut self) {
+        let per_thread = matches!(self.stream.origin(), Origin::PerThread(_));
+        let mut fence = per_thread.then(|| self.record_fence());
+        // This takes the timeline's lock, as fencing it does. So a thread that begins to track
+        // some memory either fences after our work, or is seen by the loop below.
+        self.stream.timeline().close_submission(fence.clone());
+        for (claim, record) in std::mem::take(&mut self.claims) {
+            let (usage, was_opened) = match record {
+                Record::In(usage) => (Some(usage), true),
+                Record::IfTracked(tracker) => (tracker.usage(), false),
+            };
+            if let Some(usage) = usage {
+                usage.close(claim, was_opened, || {
+                    fence.get_or_insert_with(|| self.stream.timeline().fence()).clone()
+                });
+            }
+        }
+        self.on_close.drain(..).for_each(|action| action());
+    }
+}
+
+impl fmt::Debug for Submission<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Submission").field("stream", self.stream).finish_non_exhaustive()
+    }
+}

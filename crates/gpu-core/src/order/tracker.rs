@@ -1,0 +1,51 @@
+//! The ordering state that each piece of memory carries.
+
+use std::sync::{Arc, OnceLock};
+
+use super::usage::Usage;
+use super::{Fence, Timeline};
+
+/// Which streams have used some memory.
+///
+/// Memory has a *home*: the timeline that it was allocated on. While nothing else uses it, the
+/// tracker stays empty and costs nothing.
+#[derive(Debug, Default)]
+pub struct Tracker {
+    usage: OnceLock<Arc<Usage>>,
+}
+
+impl Tracker {
+    /// For memory that only its home has used.
+    #[inline]
+    pub const fn new() -> Self {
+        Self { usage: OnceLock::new() }
+    }
+
+    /// Whether only its home has used the memory, so that it can be reused there at once.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.usage.get().is_none()
+    }
+
+    /// The ends of all work on the memory so far, on its home too unless the tracker is empty.
+    pub fn fences(&self) -> Vec<Fence> {
+        self.usage.get().map(|usage| usage.fences()).unwrap_or_default()
+    }
+
+    /// Calls `release` once no graph holds the memory, with the ends of the work on it that the
+    /// home has not waited for.
+    pub fn retire(self, release: impl FnOnce(Vec<Fence>) + Send + 'static) {
+        match self.usage.into_inner() {
+            Some(usage) => usage.release_on_drop(Box::new(release)),
+            None => release(Vec::new()),
+        }
+    }
+
+    pub(super) fn usage(&self) -> Option<&Arc<Usage>> {
+        self.usage.get()
+    }
+
+    pub(super) fn start_usage(&self, home: Option<&Timeline>) -> &Arc<Usage> {
+        self.usage.get_or_init(|| Arc::new(Usage::new(home)))
+    }
+}

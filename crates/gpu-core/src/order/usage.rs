@@ -1,0 +1,230 @@
+//! The record of memory that more than one stream, or a graph, has used.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::{Fence, Timeline};
+use crate::error::lock;
+use crate::{Result, fail};
+
+/// Past this many ranges of one stream and access, they are merged, which only adds waits.
+const MAX_RANGES: usize = 16;
+/// Past this many, the oldest stream is forgotten and would wait again.
+const MAX_WAITERS: usize = 32;
+/// Queueing takes microseconds, so a longer conflict is two threads waiting for each other.
+const CONFLICT_PATIENCE: Duration = Duration::from_secs(2);
+
+/// What work does to memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    /// Only reads.
+    Read,
+    /// Writes, and perhaps reads.
+    Write,
+}
+
+/// One stream's access to a range of bytes.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Claim {
+    pub(super) timeline: Timeline,
+    pub(super) range: Range<usize>,
+    pub(super) access: Access,
+}
+
+impl Claim {
+    fn conflicts_with(&self, other: &Claim) -> bool {
+        self.timeline != other.timeline
+            && self.access.max(other.access) == Access::Write
+            && self.range.start < other.range.end
+            && other.range.start < self.range.end
+    }
+}
+
+/// A claim whose work has been queued.
+#[derive(Debug)]
+struct Queued {
+    claim: Claim,
+    /// Taken when first needed. A late fence also covers unrelated work, which would serialise
+    /// a pipeline, so a claim that was `awaited` once is fenced at once from then on.
+    fence: Option<Fence>,
+    awaited: bool,
+    /// Ids of the timelines that already follow it.
+    waiters: SmallVec<[u64; 2]>,
+}
+
+impl Queued {
+    fn new(claim: Claim) -> Self {
+        Self { claim, fence: None, awaited: false, waiters: SmallVec::new() }
+    }
+
+    fn fence(&mut self) -> Fence {
+        match &self.fence {
+            Some(fence) if fence.is_awaitable() => fence.clone(),
+            _ => self.fence.insert(self.claim.timeline.fence()).clone(),
+        }
+    }
+}
+
+type Release = Box<dyn FnOnce(Vec<Fence>) + Send>;
+
+pub(crate) struct Usage {
+    home: Option<u64>,
+    state: Mutex<State>,
+    claim_closed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    queued: Vec<Queued>,
+    /// Claims whose work is being queued now. Borrows keep these from conflicting, except for
+    /// memory with shared owners, such as a graph's.
+    open: Vec<(Claim, ThreadId)>,
+    blocked_threads: usize,
+    /// The capture whose first replay will initialise the memory.
+    initialized_by: Option<u64>,
+    release: Option<Release>,
+}
+
+impl Usage {
+    pub(super) fn new(home: Option<&Timeline>) -> Self {
+        // Until now the home could do anything, as could the memory's previous owner there.
+        let so_far = home.map(|home| {
+            Queued::new(Claim {
+                timeline: home.clone(),
+                range: 0..usize::MAX,
+                access: Access::Write,
+            })
+        });
+        Self {
+            home: home.map(Timeline::id),
+            state: Mutex::new(State { queued: Vec::from_iter(so_far), ..State::default() }),
+            claim_closed: Condvar::new(),
+        }
+    }
+
+    /// Calls `wait` with the end of each conflicting claim. On success, `close` must follow.
+    pub(super) fn open(
+        &self,
+        claim: &Claim,
+        replay_of: Option<u64>,
+        mut wait: impl FnMut(&Fence) -> Result<()>,
+    ) -> Result<()> {
+        let mut state = self.lock_without_conflict(claim)?;
+        if state.initialized_by.is_some_and(|capture| Some(capture) != replay_of) {
+            fail!(InvalidInput, "this memory was made under capture; launch its graph first");
+        }
+        let id = claim.timeline.id();
+        for earlier in &mut state.queued {
+            if earlier.claim.conflicts_with(claim) && !earlier.waiters.contains(&id) {
+                wait(&earlier.fence())?;
+                earlier.awaited = true;
+                if earlier.waiters.len() == MAX_WAITERS {
+                    earlier.waiters.remove(0);
+                }
+                earlier.waiters.push(id);
+            }
+        }
+        state.open.push((claim.clone(), thread::current().id()));
+        Ok(())
+    }
+
+    fn lock_without_conflict(&self, claim: &Claim) -> Result<MutexGuard<'_, State>> {
+        let holder = |state: &State| {
+            state.open.iter().find(|(open, _)| open.conflicts_with(claim)).map(|(_, id)| *id)
+        };
+        let mut state = lock(&self.state);
+        if holder(&state).is_some_and(|holder| holder != thread::current().id()) {
+            state.blocked_threads += 1;
+            (state, _) = self
+                .claim_closed
+                .wait_timeout_while(state, CONFLICT_PATIENCE, |state| holder(state).is_some())
+                .unwrap_or_else(PoisonError::into_inner);
+            state.blocked_threads -= 1;
+        }
+        if holder(&state).is_some() {
+            fail!(Busy, "conflicting work on this memory is being queued on another stream");
+        }
+        Ok(state)
+    }
+
+    /// Notes that the claim's work has been queued. `fence_now` marks its end.
+    pub(super) fn close(&self, claim: Claim, was_opened: bool, fence_now: impl FnOnce() -> Fence) {
+        let mut state = lock(&self.state);
+        if was_opened && let Some(index) = state.open.iter().position(|(open, _)| *open == claim) {
+            state.open.swap_remove(index);
+            if state.blocked_threads > 0 {
+                self.claim_closed.notify_all();
+            }
+        }
+        match state.queued.iter_mut().find(|queued| queued.claim == claim) {
+            Some(queued) => {
+                queued.fence = queued.awaited.then(fence_now);
+                queued.waiters.clear();
+            }
+            None => add(&mut state.queued, claim),
+        }
+    }
+
+    pub(super) fn set_initialized_by(&self, capture: u64) {
+        lock(&self.state).initialized_by = Some(capture);
+    }
+
+    pub(crate) fn set_initialized(&self) {
+        lock(&self.state).initialized_by = None;
+    }
+
+    pub(super) fn fences(&self) -> Vec<Fence> {
+        lock(&self.state).queued.iter_mut().map(Queued::fence).collect()
+    }
+
+    pub(super) fn release_on_drop(&self, release: Release) {
+        lock(&self.state).release = Some(release);
+    }
+}
+
+/// Adds a claim, keeping the list short however many streams and ranges come and go.
+fn add(queued: &mut Vec<Queued>, mut claim: Claim) {
+    if queued.len() >= MAX_RANGES {
+        queued.retain_mut(|earlier| {
+            !(earlier.claim.timeline.has_ended() && earlier.fence().is_done().unwrap_or(false))
+        });
+    }
+    let (timeline, access) = (claim.timeline.id(), claim.access);
+    let alike =
+        |other: &mut Queued| other.claim.timeline.id() == timeline && other.claim.access == access;
+    if queued.iter_mut().map(alike).filter(|alike| *alike).count() >= MAX_RANGES {
+        for Queued { claim: Claim { range, .. }, .. } in queued.extract_if(.., alike) {
+            claim.range = claim.range.start.min(range.start)..claim.range.end.max(range.end);
+        }
+    }
+    queued.push(Queued::new(claim));
+}
+
+impl Drop for Usage {
+    fn drop(&mut self) {
+        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let Some(release) = state.release.take() else { return };
+        let home_follows = |queued: &Queued| {
+            self.home.is_some_and(|home| {
+                queued.claim.timeline.id() == home || queued.waiters.contains(&home)
+            })
+        };
+        let fences = (state.queued.drain(..))
+            .filter(|queued| !home_follows(queued))
+            .map(|queued| queued.fence.unwrap_or_else(|| queued.claim.timeline.fence_unless_idle()))
+            .filter(|fence| !fence.seen_done())
+            .collect();
+        release(fences);
+    }
+}
+
+impl fmt::Debug for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Usage").field("home", &self.home).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,332 @@
+//! Queues of device work.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, ThreadId};
+
+use crate::driver::api;
+use crate::driver::types::Handle;
+use crate::error::report;
+use crate::event::is_ready;
+use crate::guard::RelaxedCapture;
+use crate::order::{Fence, Timeline};
+use crate::{Device, DeviceGuard, Event, Result, fail};
+
+/// A `CUstream`, which is also a `cudaStream_t`.
+pub type RawStream = *mut std::ffi::c_void;
+
+/// A queue of work on one device. Clones share the queue.
+///
+/// Memory knows which streams use it, so passing a buffer from one stream to another needs no
+/// explicit [`wait`](Self::wait). Dropping a stream does not block; its work still runs.
+/// At most 65,536 streams, counting dropped ones whose memory lives on, exist at once.
+#[derive(Clone)]
+pub struct Stream(Arc<Inner>);
+
+struct Inner {
+    // Copies of the timeline's, one pointer closer to the allocator's hot path.
+    slot: usize,
+    device: Device,
+    handle: Handle,
+    timeline: Timeline,
+    origin: Origin,
+}
+
+pub(crate) enum Origin {
+    Created,
+    /// The legacy default stream or the shared one: any code may be using it.
+    Shared,
+    PerThread(ThreadId),
+    Borrowed {
+        _owner: Option<Box<dyn Send + Sync + std::panic::RefUnwindSafe>>,
+    },
+}
+
+impl Device {
+    /// A new stream that does not synchronise with the legacy default stream.
+    pub fn new_stream(&self) -> Result<Stream> {
+        self.new_stream_with_priority(0)
+    }
+
+    /// A new stream with a priority, clamped to [`stream_priorities`](Self::stream_priorities).
+    pub fn new_stream_with_priority(&self, priority: i32) -> Result<Stream> {
+        self.create_stream(priority, Origin::Created)
+    }
+
+    /// The one non-blocking stream that all callers in this process get for this device.
+    pub fn shared_stream(&self) -> Result<Stream> {
+        get_or_make(&self.0.shared_stream, || self.create_stream(0, Origin::Shared))
+    }
+
+    /// The legacy default stream, which is PyTorch's and CuPy's default.
+    #[doc(alias = "default_stream", alias = "cudaStreamLegacy")]
+    pub fn legacy_stream(&self) -> Result<Stream> {
+        get_or_make(&self.0.legacy_stream, || {
+            Stream::wrap(*self, Handle::LEGACY_STREAM, Origin::Shared)
+        })
+    }
+
+    /// This thread's default stream.
+    #[doc(alias = "cudaStreamPerThread")]
+    pub fn per_thread_stream(&self) -> Result<PerThreadStream> {
+        thread_local!(static STREAMS: RefCell<Vec<Stream>> = const { RefCell::new(Vec::new()) });
+        let found = STREAMS.try_with(|streams| {
+            let mut streams = streams.borrow_mut();
+            if let Some(stream) = streams.iter().find(|stream| stream.device() == *self) {
+                return Ok(stream.clone());
+            }
+            let origin = Origin::PerThread(thread::current().id());
+            Stream::wrap(*self, Handle::PER_THREAD_STREAM, origin)
+                .inspect(|stream| streams.push(stream.clone()))
+        });
+        match found {
+            Ok(stream) => Ok(PerThreadStream { stream: stream?, _not_send: PhantomData }),
+            Err(_) => fail!(WrongThread, "a thread that is exiting has no default stream"),
+        }
+    }
+
+    fn create_stream(&self, priority: i32, origin: Origin) -> Result<Stream> {
+        const NON_BLOCKING: u32 = 1;
+        let _current = DeviceGuard::new(self)?;
+        let mut handle = Handle::NULL;
+        // SAFETY: the pointer is to a local.
+        unsafe { api::cuStreamCreateWithPriority(&mut handle, NON_BLOCKING, priority) }?;
+        Stream::wrap(*self, handle, origin).inspect_err(|_| {
+            // SAFETY: nobody else has the stream.
+            report("destroying a stream", unsafe { api::cuStreamDestroy(handle) });
+        })
+    }
+}
+
+fn get_or_make(cell: &OnceLock<Stream>, make: impl FnOnce() -> Result<Stream>) -> Result<Stream> {
+    match cell.get() {
+        Some(stream) => Ok(stream.clone()),
+        None => make().map(|stream| cell.get_or_init(|| stream).clone()),
+    }
+}
+
+impl Stream {
+    fn wrap(device: Device, handle: Handle, origin: Origin) -> Result<Self> {
+        let timeline = match origin {
+            Origin::PerThread(_) => Timeline::fenced_at_once(device),
+            _ => Timeline::of_stream(device, handle),
+        }?;
+        Ok(Self(Arc::new(Inner { slot: timeline.slot(), device, handle, timeline, origin })))
+    }
+
+    /// Borrows another library's stream. Null means the legacy default stream.
+    ///
+    /// Keep the result rather than borrowing for each call: the pool caches memory per borrow.
+    /// When its last clone is dropped, an event marks the end of the work queued so far, and the
+    /// handle is never touched again; buffers may outlive both.
+    ///
+    /// # Safety
+    /// `raw` is a stream, and is not destroyed while the result or a clone of it lives.
+    ///
+    /// # Errors
+    /// [`WrongDevice`](crate::ErrorKind::WrongDevice) unless it is of `device`'s primary context.
+    pub unsafe fn borrow_raw(device: &Device, raw: RawStream) -> Result<Self> {
+        // SAFETY: the caller's.
+        unsafe { Self::borrow(device, Handle(raw), Origin::Borrowed { _owner: None }) }
+    }
+
+    /// # Safety
+    /// As for [`borrow_raw`](Self::borrow_raw).
+    pub(crate) unsafe fn borrow(device: &Device, handle: Handle, origin: Origin) -> Result<Self> {
+        if handle == Handle::NULL || handle == Handle::LEGACY_STREAM {
+            return device.legacy_stream();
+        }
+        if handle == Handle::PER_THREAD_STREAM {
+            return Ok(device.per_thread_stream()?.stream);
+        }
+        let _current = DeviceGuard::new(device)?;
+        let mut context = Handle::NULL;
+        // SAFETY: the stream is the caller's promise, and the pointer is to a local.
+        unsafe { api::cuStreamGetCtx(handle, &mut context) }?;
+        if context != device.context()? {
+            fail!(WrongDevice, "stream {:?} is not of {device}'s primary context", handle.0);
+        }
+        Self::wrap(*device, handle, origin)
+    }
+
+    /// The device that it runs on.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    /// The `CUstream`, valid while this stream lives. To queue work on this library's memory
+    /// through it, use [`submit`](Self::submit).
+    pub fn as_raw(&self) -> RawStream {
+        self.0.handle.0
+    }
+
+    /// Its priority. A lower number runs first.
+    pub fn priority(&self) -> Result<i32> {
+        let _relaxed = self.enter()?;
+        let mut priority = 0;
+        // SAFETY: the stream lives as long as `self`, and the pointer is to a local.
+        unsafe { api::cuStreamGetPriority(self.0.handle, &mut priority) }?;
+        Ok(priority)
+    }
+
+    /// Blocks until the work queued so far is done.
+    pub fn synchronize(&self) -> Result<()> {
+        let _relaxed = self.enter()?;
+        self.refuse_capture("synchronise with")?;
+        // SAFETY: the stream lives as long as `self`.
+        Ok(unsafe { api::cuStreamSynchronize(self.0.handle) }?)
+    }
+
+    /// Whether the work queued so far is done. Does not block.
+    #[doc(alias = "query")]
+    pub fn is_done(&self) -> Result<bool> {
+        let _relaxed = self.enter()?;
+        self.refuse_capture("query")?;
+        // SAFETY: the stream lives as long as `self`.
+        is_ready(unsafe { api::cuStreamQuery(self.0.handle) })
+    }
+
+    /// Marks the end of the work queued so far.
+    pub fn record(&self) -> Result<Event> {
+        self.record_event(false)
+    }
+
+    /// As [`record`](Self::record), for [`Event::elapsed_since`]. Such events cost more.
+    pub fn record_timed(&self) -> Result<Event> {
+        self.record_event(true)
+    }
+
+    fn record_event(&self, timed: bool) -> Result<Event> {
+        self.submit(|submission| {
+            if submission.is_capturing() {
+                fail!(Capturing, "cannot record an event on a stream that is being captured");
+            }
+            // SAFETY: the submission has made the device current and keeps capture from starting.
+            unsafe { Event::record(self.device(), self.0.handle, timed) }
+        })
+    }
+
+    /// Makes the work queued from now on wait for `event`, which may be of another device.
+    /// Does not block.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.submit(|submission| submission.wait(&Fence::Event(event.clone())))
+    }
+
+    /// A small number that no other living [`Timeline`] has. Not public API.
+    #[doc(hidden)]
+    #[inline]
+    pub fn slot(&self) -> usize {
+        self.0.slot
+    }
+
+    /// Not public API.
+    #[doc(hidden)]
+    pub fn timeline(&self) -> &Timeline {
+        &self.0.timeline
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        self.0.handle
+    }
+
+    pub(crate) fn origin(&self) -> &Origin {
+        &self.0.origin
+    }
+
+    pub(crate) fn check_thread(&self) -> Result<()> {
+        match self.0.origin {
+            Origin::PerThread(owner) if owner != thread::current().id() => {
+                fail!(WrongThread, "a per-thread default stream was used on another thread")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn enter(&self) -> Result<RelaxedCapture> {
+        self.check_thread()?;
+        RelaxedCapture::enter(&self.0.device)
+    }
+
+    /// The driver would answer by abandoning the capture.
+    fn refuse_capture(&self, doing: &str) -> Result<()> {
+        // SAFETY: the stream lives as long as `self`.
+        if unsafe { is_being_captured(self.0.handle) }? {
+            fail!(Capturing, "cannot {doing} a stream that is being captured");
+        }
+        Ok(())
+    }
+}
+
+/// Whether work on the stream would go into a graph, or would ruin a capture.
+///
+/// # Safety
+/// `stream` is alive, and its device is current.
+pub(crate) unsafe fn is_being_captured(stream: Handle) -> Result<bool> {
+    let mut status = 0;
+    // SAFETY: the stream is the caller's promise, and the pointer is to a local.
+    match unsafe { api::cuStreamIsCapturing(stream, &mut status) } {
+        Err(failure) if failure.is(crate::driver::types::ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
+        result => Ok(result.map(|()| status != 0)?),
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.timeline.end();
+        if matches!(self.origin, Origin::Created | Origin::Shared)
+            && self.handle != Handle::LEGACY_STREAM
+        {
+            let destroyed = DeviceGuard::new(&self.device).and_then(|_current| {
+                // SAFETY: the stream is ours, and its timeline has let go of the handle.
+                Ok(unsafe { api::cuStreamDestroy(self.handle) }?)
+            });
+            report("destroying a stream", destroyed);
+        }
+    }
+}
+
+impl PartialEq for Stream {
+    /// Whether both are clones of one stream.
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Stream").field(&self.device().ordinal()).field(&self.as_raw()).finish()
+    }
+}
+
+/// A thread's default stream, usable wherever a `&Stream` is.
+///
+/// Its handle means another stream on another thread, so it cannot be sent:
+///
+/// ```compile_fail,E0277
+/// # fn f(device: gpu_core::Device) -> gpu_core::Result<()> {
+/// let stream = device.per_thread_stream()?;
+/// std::thread::spawn(move || stream.synchronize());
+/// # Ok(()) }
+/// ```
+///
+/// The [`Stream`] inside gives [`WrongThread`](crate::ErrorKind::WrongThread) elsewhere. Each use
+/// records an event, so that its buffers can move between threads freely.
+#[derive(Clone, Debug)]
+pub struct PerThreadStream {
+    stream: Stream,
+    _not_send: PhantomData<*const ()>,
+}
+
+impl Deref for PerThreadStream {
+    type Target = Stream;
+
+    fn deref(&self) -> &Stream {
+        &self.stream
+    }
+}
