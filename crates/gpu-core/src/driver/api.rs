@@ -117,6 +117,7 @@ driver_functions! {
     cuMemFree "_v2" (ptr: u64);
     cuMemHostAlloc(ptr: *mut *mut c_void, bytes: usize, flags: u32);
     cuMemFreeHost(ptr: *mut c_void);
+    cuPointerGetAttribute(value: *mut u32, attribute: u32, ptr: u64);
     cuMemGetAddressRange "_v2" (base: *mut u64, bytes: *mut usize, ptr: u64);
 
     cuMemPoolCreate(pool: *mut Handle, properties: *const MemoryProperties);

@@ -106,7 +106,9 @@ impl<'a> Submission<'a> {
         memory.declare_write(self)
     }
 
-    fn check_reach(&self, memory: &(impl DeviceMemory + ?Sized)) -> Result<()> {
+    /// Not public API.
+    #[doc(hidden)]
+    pub fn check_reach(&self, memory: &(impl DeviceMemory + ?Sized)) -> Result<()> {
         let device = self.stream.device();
         match memory.resident_on() {
             Some(holder) if !device.has_peer_access(&holder) => fail!(

@@ -167,6 +167,15 @@ impl Timeline {
         report("fencing a stream", fence).unwrap_or_else(|| Fence::whole(device))
     }
 
+    /// Calls `queue` with the stream if work can be queued on it from any thread, and would run.
+    /// The device must be current.
+    pub fn with_live_stream<T>(&self, queue: impl FnOnce(Handle) -> T) -> Option<T> {
+        let state = lock(&self.0.state);
+        let Reach::Stream(stream) = state.reach else { return None };
+        // SAFETY: the stream is alive until `end`, which needs the lock that we hold.
+        matches!(unsafe { is_being_captured(stream) }, Ok(false)).then(|| queue(stream))
+    }
+
     /// Takes the last fence and lets go of the stream's handle.
     pub fn end(&self) {
         let mut state = lock(&self.0.state);

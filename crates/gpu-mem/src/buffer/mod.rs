@@ -1,0 +1,14 @@
+//! Typed memory: owners, and borrowed slices of them.
+
+mod array;
+mod methods;
+mod owned;
+mod pinned;
+mod slice;
+mod uninit;
+
+pub use array::DeviceArray;
+pub use owned::Buffer;
+pub use pinned::PinnedBuffer;
+pub use slice::{Slice, SliceMut};
+pub use uninit::UninitBuffer;

@@ -1,0 +1,86 @@
+//! Initialised elements on a device.
+
+use std::marker::PhantomData;
+
+use bytemuck::Zeroable;
+use gpu_core::{DeviceCopy, Result, Stream};
+
+use super::methods::{readable, writable};
+use crate::{Allocation, Resource, Slice, UninitBuffer};
+
+/// Elements on a device: its `Box<[T]>`.
+///
+/// Use it on any stream, and drop it at any time and on any thread. Each use waits, on the device,
+/// for conflicting earlier ones, and the memory is not reused before they are all done.
+///
+/// Its constructors use the device's current resource; [`UninitBuffer::new_in`] takes another.
+#[doc(alias = "DeviceBuffer")]
+pub struct Buffer<T> {
+    allocation: Allocation,
+    _elements: PhantomData<T>,
+}
+
+impl<T: DeviceCopy> Buffer<T> {
+    /// `len` zeros. Does not block.
+    #[track_caller]
+    pub fn zeroed(len: usize, stream: &Stream) -> Result<Self>
+    where
+        T: Zeroable,
+    {
+        Self::filled(len, T::zeroed(), stream)
+    }
+
+    /// `len` copies of `value`. Does not block.
+    #[track_caller]
+    pub fn filled(len: usize, value: T, stream: &Stream) -> Result<Self> {
+        UninitBuffer::new(len, stream)?.fill(value, stream)
+    }
+
+    #[inline]
+    pub(super) fn initialized(allocation: Allocation) -> Self {
+        Self { allocation, _elements: PhantomData }
+    }
+
+    /// Its elements, for reading.
+    #[inline]
+    pub fn as_slice(&self) -> Slice<'_, T> {
+        Slice::whole(&self.allocation)
+    }
+
+    /// Changes its length, keeping its elements and giving new ones `value`. Does not block.
+    ///
+    /// Shrinking keeps the memory. Growing moves to new memory from the current resource; if that
+    /// fails, the buffer is as it was.
+    #[track_caller]
+    pub fn resize(&mut self, len: usize, value: T, stream: &Stream) -> Result<()> {
+        self.resize_in(len, value, &crate::current_resource(&stream.device())?, stream)
+    }
+
+    /// As [`resize`](Self::resize), with new memory from `resource`.
+    #[track_caller]
+    pub fn resize_in(
+        &mut self,
+        len: usize,
+        value: T,
+        resource: &(impl Resource + ?Sized),
+        stream: &Stream,
+    ) -> Result<()> {
+        if len <= self.len() {
+            return self.allocation.narrow(0, len * size_of::<T>());
+        }
+        *self = UninitBuffer::new_in(len, resource, stream)?.initialize(stream, |mut all| {
+            let (mut kept, mut added) = all.split_at_mut(self.len())?;
+            kept.copy_from(&*self, stream)?;
+            added.fill(value, stream)
+        })?;
+        Ok(())
+    }
+
+    /// Its memory, untyped.
+    pub fn into_allocation(self) -> Allocation {
+        self.allocation
+    }
+}
+
+readable!([T: DeviceCopy] Buffer<T>, '_);
+writable!([T: DeviceCopy] Buffer<T>);

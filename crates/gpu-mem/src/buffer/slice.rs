@@ -1,0 +1,165 @@
+//! Borrowed ranges of device memory.
+
+use std::marker::PhantomData;
+use std::ops::{Bound, Range, RangeBounds};
+
+use gpu_core::internal::Access;
+use gpu_core::{DeviceCopy, DevicePtr, Result, Submission, fail};
+
+use super::methods::{readable, writable};
+use crate::Allocation;
+use crate::align::size_of_elements;
+
+/// Elements that device work may read: the device's `&[T]`.
+///
+/// It cannot outlive its buffer:
+///
+/// ```compile_fail,E0505
+/// # fn f(buffer: gpu_mem::Buffer<f32>, stream: &gpu_core::Stream) -> gpu_mem::Result<()> {
+/// let head = buffer.slice(..10)?;
+/// drop(buffer);
+/// head.to_host(stream)?;
+/// # Ok(()) }
+/// ```
+pub struct Slice<'a, T> {
+    pub(crate) allocation: &'a Allocation,
+    /// In bytes.
+    offset: usize,
+    len: usize,
+    _elements: PhantomData<&'a [T]>,
+}
+
+/// Elements that device work may write: the device's `&mut [T]`.
+///
+/// Work on disjoint slices of one buffer runs side by side. Slices that may overlap are refused:
+///
+/// ```compile_fail,E0502
+/// # fn f(mut buffer: gpu_mem::Buffer<f32>, stream: &gpu_core::Stream) -> gpu_mem::Result<()> {
+/// let head = buffer.slice(..10)?;
+/// buffer.slice_mut(5..15)?.copy_from(head, stream)?;
+/// # Ok(()) }
+/// ```
+pub struct SliceMut<'a, T> {
+    pub(crate) shared: Slice<'a, T>,
+    _elements: PhantomData<&'a mut [T]>,
+}
+
+impl<T> Clone for Slice<'_, T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Slice<'_, T> {}
+
+impl<'a, T: DeviceCopy> Slice<'a, T> {
+    #[inline]
+    pub(crate) fn whole(allocation: &'a Allocation) -> Self {
+        let len = allocation.size_in_bytes() / size_of::<T>();
+        Self { allocation, offset: 0, len, _elements: PhantomData }
+    }
+
+    /// `len` elements that start `offset` bytes into `allocation`.
+    ///
+    /// # Safety
+    /// Those bytes are initialised.
+    ///
+    /// # Errors
+    /// `OutOfBounds`, or `InvalidInput` if the start is not aligned for `T`.
+    pub unsafe fn from_allocation(
+        allocation: &'a Allocation,
+        offset: usize,
+        len: usize,
+    ) -> Result<Self> {
+        let (bytes, size) = (size_of_elements::<T>(len)?, allocation.size_in_bytes());
+        if offset.checked_add(bytes).is_none_or(|end| end > size) {
+            fail!(OutOfBounds, "{bytes} bytes at offset {offset} pass the end of {size} bytes");
+        }
+        if !offset.is_multiple_of(align_of::<T>()) {
+            fail!(InvalidInput, "offset {offset} is not a multiple of {}", align_of::<T>());
+        }
+        Ok(Self { allocation, offset, len, _elements: PhantomData })
+    }
+
+    /// A copy of this slice.
+    pub fn as_slice(&self) -> Slice<'a, T> {
+        *self
+    }
+
+    pub(crate) fn count(self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn bytes(self) -> Range<usize> {
+        self.offset..self.offset + self.len * size_of::<T>()
+    }
+
+    pub(crate) fn declare(
+        self,
+        submission: &mut Submission<'a>,
+        access: Access,
+    ) -> Result<DevicePtr> {
+        self.allocation.declare(submission, self.bytes(), access)
+    }
+
+    pub(crate) fn part(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start as u128,
+            Bound::Excluded(&start) => start as u128 + 1,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end as u128 + 1,
+            Bound::Excluded(&end) => end as u128,
+            Bound::Unbounded => self.len as u128,
+        };
+        if start > end || end > self.len as u128 {
+            fail!(OutOfBounds, "the range {start}..{end} is not within {} elements", self.len);
+        }
+        let offset = self.offset + start as usize * size_of::<T>();
+        Ok(Self { offset, len: (end - start) as usize, ..self })
+    }
+
+    pub(crate) fn halves(self, middle: usize) -> Result<(Self, Self)> {
+        Ok((self.part(..middle)?, self.part(middle..)?))
+    }
+
+    pub(crate) fn check_same_len(self, other: usize) -> Result<()> {
+        if self.len != other {
+            fail!(InvalidInput, "the device side has {} elements, and the other {other}", self.len);
+        }
+        Ok(())
+    }
+}
+
+impl<'a, T: DeviceCopy> SliceMut<'a, T> {
+    /// The caller has the elements borrowed exclusively for `'a`.
+    pub(crate) fn exclusive(shared: Slice<'a, T>) -> Self {
+        Self { shared, _elements: PhantomData }
+    }
+
+    /// `len` elements that start `offset` bytes into `allocation`.
+    ///
+    /// # Safety
+    /// Those bytes are initialised, and no other slice overlaps them while this one lives.
+    ///
+    /// # Errors
+    /// As for [`Slice::from_allocation`].
+    pub unsafe fn from_allocation(
+        allocation: &'a Allocation,
+        offset: usize,
+        len: usize,
+    ) -> Result<Self> {
+        // SAFETY: the caller's.
+        unsafe { Slice::from_allocation(allocation, offset, len) }.map(Self::exclusive)
+    }
+
+    /// Its elements, for reading.
+    pub fn as_slice(&self) -> Slice<'_, T> {
+        self.shared
+    }
+}
+
+readable!(['a, T: DeviceCopy] Slice<'a, T>, 'a);
+readable!(['a, T: DeviceCopy] SliceMut<'a, T>, '_);
+writable!(['a, T: DeviceCopy] SliceMut<'a, T>);

@@ -1,0 +1,104 @@
+//! Device memory that has no contents yet.
+
+use std::marker::PhantomData;
+
+use gpu_core::{DeviceCopy, Result, Stream};
+
+use super::methods::memory;
+use crate::align::size_of_elements;
+use crate::{Allocation, Buffer, HostData, Resource, Slice, SliceMut, transfer};
+
+/// Room for elements on a device. Filling it, or passing it to a kernel that does, makes a [`Buffer`].
+///
+/// Nothing can read it before then:
+///
+/// ```compile_fail,E0599
+/// # fn f(stream: &gpu_core::Stream) -> gpu_mem::Result<()> {
+/// gpu_mem::UninitBuffer::<f32>::new(10, stream)?.to_host(stream)?;
+/// # Ok(()) }
+/// ```
+#[doc(alias = "device_uvector", alias = "empty")]
+pub struct UninitBuffer<T> {
+    allocation: Allocation,
+    _elements: PhantomData<T>,
+}
+
+impl<T: DeviceCopy> UninitBuffer<T> {
+    /// Room for `len` elements, from the current resource of `stream`'s device.
+    #[inline]
+    #[track_caller]
+    pub fn new(len: usize, stream: &Stream) -> Result<Self> {
+        let allocation = crate::allocate(size_of_elements::<T>(len)?, stream)?;
+        Ok(Self { allocation, _elements: PhantomData })
+    }
+
+    /// Room for `len` elements, from `resource`.
+    #[inline]
+    #[track_caller]
+    pub fn new_in(
+        len: usize,
+        resource: &(impl Resource + ?Sized),
+        stream: &Stream,
+    ) -> Result<Self> {
+        let allocation = resource.allocate(size_of_elements::<T>(len)?, stream)?;
+        Ok(Self { allocation, _elements: PhantomData })
+    }
+
+    /// Sets every element to `value`. Does not block.
+    pub fn fill(self, value: T, stream: &Stream) -> Result<Buffer<T>> {
+        self.initialize(stream, |all| transfer::fill(all, value, stream))
+    }
+
+    /// Copies as many elements from `source`, which may be on another device. Does not block.
+    pub fn copy_from<'a>(
+        self,
+        source: impl Into<Slice<'a, T>>,
+        stream: &Stream,
+    ) -> Result<Buffer<T>> {
+        self.initialize(stream, |all| transfer::copy(all, source.into(), stream))
+    }
+
+    /// Copies as many elements from `host`, in C order. Blocks until that is done.
+    pub fn copy_from_host(
+        self,
+        host: &(impl HostData<Element = T> + ?Sized),
+        stream: &Stream,
+    ) -> Result<Buffer<T>> {
+        self.initialize(stream, |all| transfer::from_host(all, host, stream))
+    }
+
+    /// Says that the elements have been written.
+    ///
+    /// # Safety
+    /// Work that was given this buffer writes every element before anything reads it.
+    #[inline]
+    pub unsafe fn assume_init(self) -> Buffer<T> {
+        Buffer::initialized(self.allocation)
+    }
+
+    /// `write_all` queues work on `stream` that writes every element and reads none before that.
+    pub(crate) fn initialize(
+        self,
+        stream: &Stream,
+        write_all: impl FnOnce(SliceMut<'_, T>) -> Result<()>,
+    ) -> Result<Buffer<T>> {
+        write_all(SliceMut::exclusive(self.as_slice()))?;
+        let tracker = self.allocation.tracker();
+        // A capture starts the tracker.
+        if !tracker.is_empty() {
+            stream.submit(|submission| {
+                submission.initializes(tracker);
+                Ok(())
+            })?;
+        }
+        Ok(Buffer::initialized(self.allocation))
+    }
+
+    #[inline]
+    fn as_slice(&self) -> Slice<'_, T> {
+        Slice::whole(&self.allocation)
+    }
+}
+
+memory!([T: DeviceCopy] UninitBuffer<T>);
+memory!(mut [T: DeviceCopy] UninitBuffer<T>);

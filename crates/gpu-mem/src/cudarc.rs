@@ -1,0 +1,169 @@
+//! Buffers in [cudarc](https://docs.rs/cudarc)'s launch builder and libraries, with no copy
+//! (feature `cudarc`). For the other way, see [`gpu_core::cudarc`].
+//!
+//! ```no_run
+//! use cudarc::driver::{CudaContext, CudaFunction, LaunchConfig, PushKernelArg};
+//! use gpu_mem::Buffer;
+//! use gpu_mem::cudarc::Bridge;
+//!
+//! # fn f(negate: CudaFunction) -> Result<(), Box<dyn std::error::Error>> {
+//! let theirs = CudaContext::new(0)?.new_stream()?;
+//! let bridge = Bridge::new(&theirs)?;
+//! let input = Buffer::filled(1024, 1.0f32, bridge.stream())?;
+//! let mut output = Buffer::<f32>::zeroed(1024, bridge.stream())?;
+//! bridge.submit(|scope| {
+//!     let (input, mut output) = (scope.read(&input)?, scope.write(&mut output)?);
+//!     let config = LaunchConfig::for_num_elems(1024);
+//!     unsafe { theirs.launch_builder(&negate).arg(&input).arg(&mut output).launch(config) }
+//!         .map_err(gpu_mem::Error::other)
+//! })?;
+//! # Ok(()) }
+//! ```
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use ::cudarc::driver::{
+    CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg, SyncOnDrop,
+};
+use gpu_core::internal::{Access, report};
+use gpu_core::{DeviceCopy, Result, Stream, Submission};
+
+use crate::{Slice, SliceMut};
+
+/// One stream as both libraries know it.
+#[derive(Clone, Debug)]
+pub struct Bridge {
+    ours: Stream,
+    theirs: Arc<CudaStream>,
+}
+
+/// Lends buffers to cudarc inside [`Bridge::submit`].
+#[derive(Debug)]
+pub struct Scope<'scope, 'a> {
+    bridge: &'scope Bridge,
+    submission: &'scope mut Submission<'a>,
+}
+
+/// Elements that cudarc may read. It cannot leave its [`Scope`].
+#[derive(Debug)]
+pub struct View<'scope, T> {
+    address: u64,
+    len: usize,
+    bridge: &'scope Bridge,
+    _elements: PhantomData<T>,
+}
+
+/// Elements that cudarc may write. It cannot leave its [`Scope`].
+#[derive(Debug)]
+pub struct ViewMut<'scope, T>(View<'scope, T>);
+
+impl Bridge {
+    /// Borrows a cudarc stream. Keep the result, as the pool caches memory for each.
+    pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
+        Ok(Self { ours: gpu_core::cudarc::borrow_stream(stream)?, theirs: stream.clone() })
+    }
+
+    /// The stream, for this library's calls.
+    pub fn stream(&self) -> &Stream {
+        &self.ours
+    }
+
+    /// Lends out buffers for cudarc's work on this stream, which is ordered with their other uses.
+    ///
+    /// A launch must be on this stream. Other calls block if they are given a different one.
+    pub fn submit<'a, R>(
+        &'a self,
+        queue: impl FnOnce(&mut Scope<'_, 'a>) -> Result<R>,
+    ) -> Result<R> {
+        self.ours.submit(|submission| queue(&mut Scope { bridge: self, submission }))
+    }
+}
+
+impl<'scope, 'a> Scope<'scope, 'a> {
+    /// Lends elements for reading.
+    pub fn read<T: DeviceCopy>(
+        &mut self,
+        from: impl Into<Slice<'a, T>>,
+    ) -> Result<View<'scope, T>> {
+        self.lend(from.into(), Access::Read)
+    }
+
+    /// Lends elements for writing.
+    pub fn write<T: DeviceCopy>(
+        &mut self,
+        to: impl Into<SliceMut<'a, T>>,
+    ) -> Result<ViewMut<'scope, T>> {
+        self.lend(to.into().shared, Access::Write).map(ViewMut)
+    }
+
+    fn lend<T: DeviceCopy>(
+        &mut self,
+        slice: Slice<'a, T>,
+        access: Access,
+    ) -> Result<View<'scope, T>> {
+        self.submission.check_reach(&slice)?;
+        let address = slice.declare(self.submission, access)?.address();
+        Ok(View { address, len: slice.len(), bridge: self.bridge, _elements: PhantomData })
+    }
+}
+
+impl<T> View<'_, T> {
+    fn used_on<'a>(&self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+        let theirs = &self.bridge.theirs;
+        if stream.cu_stream() == theirs.cu_stream() && stream.context() == theirs.context() {
+            return (self.address, SyncOnDrop::Sync(None));
+        }
+        // The scope orders only its own stream, so the host has to, before and after.
+        report("lending a buffer to another stream", self.bridge.ours.synchronize());
+        (self.address, SyncOnDrop::sync_stream(stream))
+    }
+}
+
+macro_rules! readable {
+    ($($name:ident => |$this:ident| $view:expr;)*) => {$(
+        impl<T> DeviceSlice<T> for $name<'_, T> {
+            fn len(&self) -> usize {
+                let $this = self;
+                $view.len
+            }
+
+            fn stream(&self) -> &Arc<CudaStream> {
+                let $this = self;
+                &$view.bridge.theirs
+            }
+        }
+
+        impl<T> DevicePtr<T> for $name<'_, T> {
+            fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+                let $this = self;
+                $view.used_on(stream)
+            }
+        }
+
+        // SAFETY: the argument is a device address that outlives the builder.
+        unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b $name<'_, T>> for LaunchArgs<'a> {
+            fn arg(&mut self, $this: &'b $name<'_, T>) -> &mut Self {
+                self.arg(&$view.address)
+            }
+        }
+    )*};
+}
+
+readable! {
+    View => |view| view;
+    ViewMut => |view| view.0;
+}
+
+impl<T> DevicePtrMut<T> for ViewMut<'_, T> {
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+        self.0.used_on(stream)
+    }
+}
+
+// SAFETY: the argument is a device address that outlives the builder.
+unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut ViewMut<'_, T>> for LaunchArgs<'a> {
+    fn arg(&mut self, view: &'b mut ViewMut<'_, T>) -> &mut Self {
+        self.arg(&view.0.address)
+    }
+}

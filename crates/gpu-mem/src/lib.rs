@@ -1,0 +1,28 @@
+#![doc = include_str!("../README.md")]
+
+mod align;
+mod allocation;
+mod buffer;
+#[cfg(feature = "cudarc")]
+pub mod cudarc;
+mod current;
+pub mod log;
+mod pool;
+pub mod resource;
+mod transfer;
+
+pub use align::{ALIGNMENT, align_size, align_size_to};
+pub use allocation::{Allocation, MemoryKind, PendingWork};
+pub use buffer::{Buffer, DeviceArray, PinnedBuffer, Slice, SliceMut, UninitBuffer};
+pub use current::{
+    ResourceOverride, allocate, current_resource, default_pool, install_tracked_pool,
+    override_resource, set_current_resource,
+};
+pub use gpu_core::{Error, ErrorKind, Result};
+pub use pool::{Block, BlockState, OutOfMemory, Pool, PoolBuilder, Snapshot};
+#[doc(inline)]
+pub use resource::Resource;
+pub use transfer::{
+    HostData, Numeric, Staging, Transfer, TransferError, TransferFuture, to_device, to_device_as,
+};
+pub use {gpu_core, ndarray};

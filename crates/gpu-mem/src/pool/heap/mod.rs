@@ -1,0 +1,309 @@
+//! Two-level segregated fit (TLSF) on offsets: allocating and freeing take constant time.
+//!
+//! The nodes tile all offsets in order. Each is live, free, or a *gap* that the heap does not own,
+//! so that ranges can be added and taken away, and merging needs no test for an end.
+#![forbid(unsafe_code)]
+
+mod bins;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bins::{BIN_COUNT, BinSet, bin_of};
+
+/// Every offset and size is a multiple of this.
+pub(super) const UNIT: u64 = crate::ALIGNMENT as u64;
+
+/// Names a block until it is freed or removed.
+pub(super) type BlockId = u32;
+
+/// Ends every list. Its node takes the writes to missing neighbours, which saves branches.
+const NIL: BlockId = 0;
+// A node's `bin`, unless it is free.
+const LIVE: u16 = u16::MAX;
+const GAP: u16 = u16::MAX - 1;
+
+#[derive(Clone, Copy, Debug)]
+struct Node {
+    offset: u64,
+    size: u64,
+    below: BlockId,
+    above: BlockId,
+    previous_free: BlockId,
+    next_free: BlockId,
+    bin: u16,
+}
+
+impl Node {
+    #[inline]
+    fn is_free(&self) -> bool {
+        self.bin < GAP
+    }
+
+    fn range(&self) -> Range<u64> {
+        self.offset..self.offset + self.size
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Heap {
+    nodes: Vec<Node>,
+    /// Nodes to reuse, linked by `next_free`.
+    unused: BlockId,
+    occupied: BinSet,
+    heads: Box<[BlockId; BIN_COUNT]>,
+    /// By offset.
+    gaps: BTreeMap<u64, BlockId>,
+    owned_bytes: u64,
+}
+
+impl Heap {
+    pub(super) fn new() -> Self {
+        let nil = Node {
+            offset: 0,
+            size: 0,
+            below: NIL,
+            above: NIL,
+            previous_free: NIL,
+            next_free: NIL,
+            bin: LIVE,
+        };
+        Self {
+            nodes: vec![Node { above: 1, ..nil }, Node { size: u64::MAX, bin: GAP, ..nil }],
+            unused: NIL,
+            occupied: BinSet::new(),
+            heads: Box::new([NIL; BIN_COUNT]),
+            gaps: BTreeMap::from([(0, 1)]),
+            owned_bytes: 0,
+        }
+    }
+
+    /// A block of `size` bytes and its offset. It may overlook one that is under 2% larger.
+    #[inline]
+    pub(super) fn allocate(&mut self, size: u64) -> Option<(BlockId, u64)> {
+        let id = self.good_fit(size)?;
+        Some(self.carve(id, size))
+    }
+
+    /// As [`allocate`](Self::allocate), but it overlooks nothing.
+    pub(super) fn allocate_thoroughly(&mut self, size: u64) -> Option<(BlockId, u64)> {
+        let id = self.any_fit(size)?;
+        Some(self.carve(id, size))
+    }
+
+    /// Frees a live block, and gives its size.
+    #[inline]
+    pub(super) fn free(&mut self, id: BlockId) -> u64 {
+        let Node { size, below, above, .. } = *self.node(id);
+        if self.node(below).is_free() {
+            self.unlink(below);
+            self.absorb_below(id);
+        }
+        if self.node(above).is_free() {
+            self.absorb_below(above);
+            self.rebin(above);
+        } else {
+            self.link(id);
+        }
+        size
+    }
+
+    #[inline]
+    fn good_fit(&self, size: u64) -> Option<BlockId> {
+        let bin = bin_of(size);
+        let head = self.heads[bin];
+        if self.node(head).size >= size {
+            return Some(head);
+        }
+        Some(self.heads[self.occupied.first_above(bin)? % BIN_COUNT])
+    }
+
+    /// A free block of at least `size` bytes.
+    pub(super) fn any_fit(&self, size: u64) -> Option<BlockId> {
+        self.good_fit(size)
+            .or_else(|| self.list(bin_of(size)).find(|id| self.node(*id).size >= size))
+    }
+
+    /// Makes the low end of a free block live.
+    #[inline]
+    fn carve(&mut self, id: BlockId, size: u64) -> (BlockId, u64) {
+        let Node { offset, size: available, .. } = *self.node(id);
+        if available == size {
+            self.unlink(id);
+            self.node_mut(id).bin = LIVE;
+            return (id, offset);
+        }
+        let taken = self.split_low(id, size, LIVE);
+        self.rebin(id);
+        (taken, offset)
+    }
+
+    /// Moves the first `size` bytes of `id` into a new node.
+    #[inline]
+    fn split_low(&mut self, id: BlockId, size: u64, bin: u16) -> BlockId {
+        let Node { offset, below, .. } = *self.node(id);
+        let node = Node { offset, size, below, above: id, previous_free: NIL, next_free: NIL, bin };
+        let low = match self.unused {
+            NIL => self.push(node),
+            low => {
+                self.unused = std::mem::replace(self.node_mut(low), node).next_free;
+                low
+            }
+        };
+        self.node_mut(below).above = low;
+        let rest = self.node_mut(id);
+        rest.offset += size;
+        rest.size -= size;
+        rest.below = low;
+        low
+    }
+
+    #[cold]
+    fn push(&mut self, node: Node) -> BlockId {
+        // 2^32 nodes would be a terabyte of the smallest blocks, which a pool refuses to hold.
+        self.nodes.push(node);
+        (self.nodes.len() - 1) as BlockId
+    }
+
+    /// Extends `id` over the node below it, which is in no list.
+    #[inline]
+    fn absorb_below(&mut self, id: BlockId) {
+        let low = self.node(id).below;
+        let Node { offset, size, below, .. } = *self.node(low);
+        self.node_mut(low).next_free = std::mem::replace(&mut self.unused, low);
+        self.node_mut(below).above = id;
+        let node = self.node_mut(id);
+        node.offset = offset;
+        node.size += size;
+        node.below = below;
+    }
+
+    /// Moves a free block whose size has changed to its class. A large one mostly stays.
+    #[inline]
+    fn rebin(&mut self, id: BlockId) {
+        let Node { size, bin, .. } = *self.node(id);
+        if bin_of(size) != usize::from(bin) {
+            self.unlink(id);
+            self.link(id);
+        }
+    }
+
+    #[inline]
+    fn link(&mut self, id: BlockId) {
+        let bin = bin_of(self.node(id).size);
+        let next = std::mem::replace(&mut self.heads[bin], id);
+        self.node_mut(next).previous_free = id;
+        let node = self.node_mut(id);
+        node.bin = bin as u16;
+        node.previous_free = NIL;
+        node.next_free = next;
+        self.occupied.insert(bin);
+    }
+
+    #[inline]
+    fn unlink(&mut self, id: BlockId) {
+        let Node { previous_free, next_free, bin, .. } = *self.node(id);
+        let bin = usize::from(bin) % BIN_COUNT;
+        self.node_mut(previous_free).next_free = next_free;
+        self.node_mut(next_free).previous_free = previous_free;
+        let head = &mut self.heads[bin];
+        *head = if previous_free == NIL { next_free } else { *head };
+        self.occupied.remove_if(bin, *head == NIL);
+    }
+
+    #[inline]
+    fn node(&self, id: BlockId) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    #[inline]
+    fn node_mut(&mut self, id: BlockId) -> &mut Node {
+        &mut self.nodes[id as usize]
+    }
+
+    fn list(&self, bin: usize) -> impl Iterator<Item = BlockId> {
+        std::iter::successors(Some(self.heads[bin]), |id| Some(self.node(*id).next_free))
+            .take_while(|id| *id != NIL)
+    }
+}
+
+/// Changing what the heap owns. These take more than constant time.
+impl Heap {
+    /// Adds a free range that the heap does not own yet.
+    pub(super) fn add(&mut self, range: Range<u64>) {
+        let (&start, &gap) = self.gaps.range(..=range.start).next_back().expect("it is in a gap");
+        assert!(range.end <= self.node(gap).range().end, "it is in one gap");
+        self.gaps.remove(&start);
+        if start < range.start {
+            let low = self.split_low(gap, range.start - start, GAP);
+            self.gaps.insert(start, low);
+        }
+        let mut block = gap;
+        if range.end < self.node(gap).range().end {
+            block = self.split_low(gap, range.end - range.start, LIVE);
+            self.gaps.insert(range.end, gap);
+        }
+        self.node_mut(block).bin = LIVE;
+        self.owned_bytes += self.free(block);
+    }
+
+    /// Gives up a free block.
+    pub(super) fn remove(&mut self, id: BlockId) -> Range<u64> {
+        let range = self.range(id);
+        self.owned_bytes -= range.end - range.start;
+        self.unlink(id);
+        self.node_mut(id).bin = GAP;
+        let Node { below, above, .. } = *self.node(id);
+        if self.node(below).bin == GAP {
+            self.absorb_below(id);
+        }
+        let mut gap = id;
+        if self.node(above).bin == GAP {
+            self.gaps.remove(&range.end);
+            self.absorb_below(above);
+            gap = above;
+        }
+        self.gaps.insert(self.node(gap).offset, gap);
+        range
+    }
+
+    pub(super) fn range(&self, id: BlockId) -> Range<u64> {
+        self.node(id).range()
+    }
+
+    /// Live and free bytes together.
+    pub(super) fn owned_bytes(&self) -> u64 {
+        self.owned_bytes
+    }
+
+    /// Where each stretch that the heap owns ends.
+    pub(super) fn ends(&self) -> impl Iterator<Item = u64> {
+        self.gaps.keys().copied().filter(|start| *start != 0)
+    }
+
+    /// The free blocks beside a gap: only they can merge with memory from elsewhere.
+    pub(super) fn edges(&self) -> Vec<BlockId> {
+        let beside = |gap: &BlockId| [self.node(*gap).below, self.node(*gap).above];
+        let mut edges: Vec<_> =
+            self.gaps.values().flat_map(beside).filter(|id| self.node(*id).is_free()).collect();
+        edges.dedup();
+        edges
+    }
+
+    /// The free blocks of at least `size` bytes.
+    pub(super) fn free_blocks(&self, size: u64) -> impl Iterator<Item = BlockId> {
+        std::iter::successors(Some(bin_of(size)), |bin| self.occupied.first_above(*bin))
+            .flat_map(|bin| self.list(bin))
+            .filter(move |id| self.node(*id).size >= size)
+    }
+
+    /// Every block in order, and whether it is free.
+    pub(super) fn blocks(&self) -> impl Iterator<Item = (BlockId, bool)> {
+        std::iter::successors(Some(self.node(NIL).above), |id| Some(self.node(*id).above))
+            .take_while(|id| *id != NIL)
+            .filter(|id| self.node(*id).bin != GAP)
+            .map(|id| (id, self.node(id).is_free()))
+    }
+}

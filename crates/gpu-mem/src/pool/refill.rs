@@ -1,0 +1,229 @@
+//! What a pool does when a stream's own free blocks do not fit a request.
+//!
+//! In order: use memory whose work is done; grow, or past an allowance make the stream wait for
+//! busy memory; and last, block to gather all free pages and map them again as one range.
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread;
+
+use gpu_core::internal::{Fence, Timeline};
+use gpu_core::{ErrorKind, Result, Stream, fail};
+
+use super::Shared;
+use super::arena::{Arena, all_done};
+use super::central::{Locked, Member};
+use super::spare::{SpareRange, join, len};
+use crate::Allocation;
+
+/// A stream keeps this many free bytes until memory runs out: moving them costs more than they do.
+const SMALL_CHANGE: u64 = 4 << 20;
+/// The pool may pass its peak of live bytes by at least this much rather than make a stream wait.
+const LEAST_ALLOWANCE: u64 = 64 << 20;
+/// A miss takes at least this much beyond its request, if it lies there, to make misses rare.
+const LEAST_EXTRA: u64 = 64 << 10;
+
+/// The stream that asks.
+#[derive(Clone, Copy)]
+pub(crate) struct Requester<'a> {
+    pub timeline: &'a Timeline,
+    /// `None` if it cannot be made to wait for an event.
+    pub stream: Option<&'a Stream>,
+    pub is_capturing: bool,
+}
+
+struct Miss<'a> {
+    locked: Locked<'a>,
+    arena: &'a Arena,
+    requester: Requester<'a>,
+    bytes: usize,
+    size: u64,
+}
+
+type Attempt = Result<Option<Allocation>>;
+
+/// Returns from the function with an attempt's allocation or error, if it has one.
+macro_rules! attempt {
+    ($attempt:expr) => {
+        if let Some(allocation) = $attempt? {
+            return Ok(Some(allocation));
+        }
+    };
+}
+
+#[cold]
+pub(super) fn allocate(
+    pool: &Arc<Shared>,
+    requester: Requester<'_>,
+    bytes: usize,
+    size: u64,
+) -> Result<Allocation> {
+    let timeline = requester.timeline;
+    if timeline.device() != pool.device {
+        fail!(
+            WrongDevice,
+            "the pool is of {} and the stream of {}",
+            pool.device,
+            timeline.device()
+        );
+    }
+    let mut locked = pool.lock()?;
+    let arena = pool.arenas.get_or_insert(timeline.slot(), || Arena::new(pool));
+    arena.lock().timeline = Some(timeline.clone());
+    let member = Member { timeline: timeline.clone(), last_miss_by: thread::current().id() };
+    locked.central.members.insert(timeline.slot(), member);
+
+    let mut miss = Miss { locked, arena, requester, bytes, size };
+    loop {
+        match miss.serve() {
+            Ok(Some(allocation)) => return Ok(allocation),
+            // Another thread on this stream has taken part of what we counted on.
+            Ok(None) => {}
+            Err(cause) if cause.kind() == ErrorKind::OutOfMemory => {
+                return Err(miss.locked.out_of_memory(bytes, cause));
+            }
+            Err(error) => return Err(error.context(format!("allocating {bytes} bytes"))),
+        }
+    }
+}
+
+impl Miss<'_> {
+    fn serve(&mut self) -> Attempt {
+        let wanted = self.locked.live_bytes().saturating_add(self.size);
+        if wanted > self.locked.pool.limit {
+            fail!(OutOfMemory, "the pool cannot hold that much");
+        }
+        self.arena.settle_deferred(|fences| all_done(fences).map(Some))?;
+        attempt!(self.use_ready());
+        self.take_from_others(false)?;
+        attempt!(self.use_ready());
+
+        let peak = self.locked.central.peak_live.max(wanted);
+        let allowance = LEAST_ALLOWANCE.max(peak / 32).max(self.size);
+        if self.locked.reserved_bytes() + self.size > peak + allowance {
+            attempt!(self.use_busy());
+        }
+        let grown = match self.grow() {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => self.recover(),
+            grown => grown,
+        };
+        grown.inspect(|_| self.locked.central.peak_live = peak)
+    }
+
+    fn recover(&mut self) -> Attempt {
+        self.take_from_others(true)?;
+        attempt!(self.use_ready());
+        attempt!(self.use_busy());
+        self.locked.reclaim(!self.requester.is_capturing)?;
+        self.take_from_others(true)?;
+        attempt!(self.use_ready());
+        self.locked.release_idle_pages()?;
+        self.grow()
+    }
+
+    /// Makes spare those free blocks of other streams that could serve this request.
+    fn take_from_others(&mut self, urgent: bool) -> Result<()> {
+        let me = thread::current().id();
+        for (arena, Member { timeline, last_miss_by }) in self.locked.members() {
+            if timeline == *self.requester.timeline || timeline.is_capturing() {
+                continue;
+            }
+            arena.settle_deferred(|fences| all_done(fences).map(Some))?;
+            let (live, owned) = {
+                let state = arena.lock();
+                (state.live_bytes, state.heap.owned_bytes())
+            };
+            // Threads that took each other's working space would miss in turn, without end.
+            let keeps = SMALL_CHANGE.max(if last_miss_by == me { 0 } else { live / 2 });
+            if urgent || owned - live > keeps || timeline.has_ended() {
+                let size = self.size;
+                self.locked.take_from(arena, &timeline, |heap| Vec::from_iter(heap.any_fit(size)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Stretches made of this stream's edges and the spare ranges that `accept`s. The empty ones
+    /// mark where the stream's memory ends.
+    fn runs(&self, accept: impl Fn(&SpareRange) -> bool) -> Vec<Range<u64>> {
+        let spare = self.locked.central.spare.iter().filter(|spare| accept(spare));
+        let mut ranges: Vec<_> = spare.map(|spare| spare.range.clone()).collect();
+        let heap = &self.arena.lock().heap;
+        ranges.extend(heap.edges().into_iter().map(|block| heap.range(block)));
+        ranges.extend(heap.ends().map(|end| end..end));
+        join(ranges)
+    }
+
+    fn ready_runs(&self) -> Vec<Range<u64>> {
+        self.runs(|spare| spare.is_ready_for(self.requester.timeline.id()))
+    }
+
+    /// The start of the shortest run that fits, with up to `extra` bytes more.
+    fn best_window(&self, runs: Vec<Range<u64>>, extra: u64) -> Option<Range<u64>> {
+        let run = runs.into_iter().filter(|run| len(run) >= self.size).min_by_key(len)?;
+        Some(run.start..run.end.min(run.start + self.size + extra))
+    }
+
+    /// Adds the spare memory in `window` to the arena, and allocates.
+    fn adopt(&mut self, window: Option<Range<u64>>) -> Option<Allocation> {
+        let ranges = window.map(|window| self.locked.central.spare.take(&window));
+        self.arena.lease(self.bytes, self.size, |heap| {
+            ranges.into_iter().flatten().for_each(|range| heap.add(range));
+            heap.allocate_thoroughly(self.size)
+        })
+    }
+
+    fn use_ready(&mut self) -> Attempt {
+        attempt!(Attempt::Ok(self.adopt(None)));
+        self.locked.central.spare.poll()?;
+        let extra =
+            LEAST_EXTRA.max(self.arena.lock().heap.owned_bytes() / 8 / LEAST_EXTRA * LEAST_EXTRA);
+        let window = self.best_window(self.ready_runs(), extra);
+        Ok(self.adopt(window))
+    }
+
+    /// Makes the stream, not the host, wait for memory that other streams still use.
+    fn use_busy(&mut self) -> Attempt {
+        let Some(stream) = self.requester.stream.filter(|_| !self.requester.is_capturing) else {
+            return Ok(None);
+        };
+        let wait = |fence: &Fence| stream.submit(|submission| submission.wait(fence));
+
+        let (arena, size) = (self.arena, self.size);
+        if arena.deferred_bytes() >= size {
+            arena.settle_deferred(|fences| {
+                if arena.lock().heap.any_fit(size).is_some() {
+                    return Ok(None);
+                }
+                let awaitable = fences.iter().all(Fence::is_awaitable);
+                fences.iter().filter(|_| awaitable).try_for_each(wait)?;
+                Ok(Some(awaitable))
+            })?;
+            attempt!(self.use_ready());
+        }
+
+        let id = self.requester.timeline.id();
+        let runs = self.runs(|spare| spare.is_ready_for(id) || spare.fence.is_awaitable());
+        let Some(window) = self.best_window(runs, 0) else { return Ok(None) };
+        for spare in self.locked.central.spare.within(&window) {
+            if !spare.is_ready_for(id) {
+                wait(&spare.fence)?;
+            }
+        }
+        Ok(self.adopt(Some(window)))
+    }
+
+    /// Maps what the longest run at the end of the mapped memory lacks.
+    fn grow(&mut self) -> Attempt {
+        let backing = &self.locked.central.backing;
+        let lacking = |run: &Range<u64>| self.size.saturating_sub(len(run));
+        let runs = self.ready_runs().into_iter();
+        match runs.filter(|run| backing.can_extend(run.end, lacking(run))).max_by_key(len) {
+            Some(run) if lacking(&run) == 0 => {}
+            Some(run) => self.locked.grow(Some(run.end), lacking(&run))?,
+            None => self.locked.grow(None, self.size)?,
+        }
+        self.use_ready()
+    }
+}

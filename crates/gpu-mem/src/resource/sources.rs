@@ -1,0 +1,96 @@
+//! Resources that call the driver for every allocation.
+
+use gpu_core::internal::{Failure, RelaxedCapture, api, report};
+use gpu_core::{DevicePtr, Result, Stream};
+
+use crate::{Allocation, MemoryKind, Resource, align_size};
+
+macro_rules! source {
+    ($(#[$doc:meta])* $name:ident, $kind:expr) => {
+        $(#[$doc])*
+        ///
+        /// Each allocation takes tens of microseconds or more, and dropping one blocks until the
+        /// work on it is done. As a [`Pool`](crate::Pool)'s upstream, neither matters.
+        #[derive(Clone, Debug, Default)]
+        #[non_exhaustive]
+        pub struct $name;
+
+        impl $name {
+            /// It serves the device of whichever stream it is given.
+            pub const fn new() -> Self {
+                Self
+            }
+        }
+
+        // SAFETY: the driver gives new memory of that kind, aligned to at least 256 bytes.
+        unsafe impl Resource for $name {
+            fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Allocation> {
+                allocate(bytes, $kind, stream)
+            }
+
+            fn kind(&self) -> MemoryKind {
+                $kind
+            }
+        }
+    };
+}
+
+source! {
+    /// Device memory from `cudaMalloc`.
+    #[doc(alias = "cudaMalloc", alias = "cuda_memory_resource")]
+    Plain, MemoryKind::Device
+}
+
+source! {
+    /// Memory from `cudaMallocManaged`, which the driver migrates to whoever uses it.
+    #[doc(alias = "cudaMallocManaged", alias = "managed_memory_resource")]
+    Managed, MemoryKind::Managed
+}
+
+source! {
+    /// Page-locked host memory from `cudaHostAlloc`. See also [`PinnedBuffer`](crate::PinnedBuffer).
+    #[doc(alias = "cudaHostAlloc", alias = "pinned_host_memory_resource")]
+    Pinned, MemoryKind::Pinned
+}
+
+fn allocate(bytes: usize, kind: MemoryKind, stream: &Stream) -> Result<Allocation> {
+    let device = stream.device();
+    if bytes == 0 {
+        return Ok(Allocation::empty(&device));
+    }
+    let size = align_size(bytes)?;
+    let _relaxed = RelaxedCapture::enter(&device)?;
+    let address = driver_allocate(size, kind)
+        .map_err(|failure| failure.context(format!("allocating {bytes} bytes for {device}")))?;
+    let release = move |pending: crate::PendingWork| {
+        let freed = RelaxedCapture::enter(&device).and_then(|_relaxed| {
+            pending.synchronize()?;
+            // SAFETY: the memory is ours, and no work uses it any more.
+            Ok(unsafe {
+                match kind {
+                    MemoryKind::Pinned => api::cuMemFreeHost(address as *mut _),
+                    _ => api::cuMemFree(address),
+                }
+            }?)
+        });
+        report("freeing memory", freed);
+    };
+    // SAFETY: the memory is new, and only `release` frees it.
+    Ok(unsafe { Allocation::from_raw_parts(DevicePtr::new(address), bytes, kind, stream, release) })
+}
+
+fn driver_allocate(size: usize, kind: MemoryKind) -> Result<u64, Failure> {
+    const ATTACH_GLOBAL: u32 = 1;
+    const PINNED_FOR_EVERY_CONTEXT: u32 = 1;
+    let mut address = 0;
+    let out = &raw mut address;
+    // SAFETY: the pointer is to a local, which has a host pointer's size.
+    unsafe {
+        match kind {
+            MemoryKind::Device => api::cuMemAlloc(out, size),
+            MemoryKind::Managed => api::cuMemAllocManaged(out, size, ATTACH_GLOBAL),
+            MemoryKind::Pinned => api::cuMemHostAlloc(out.cast(), size, PINNED_FOR_EVERY_CONTEXT),
+        }
+    }?;
+    Ok(address)
+}

@@ -1,0 +1,20 @@
+//! Moving elements between the host and devices.
+
+mod convert;
+mod download;
+mod gather;
+mod host_data;
+mod on_device;
+mod pinned;
+mod ring;
+mod staging;
+mod upload;
+
+pub use convert::Numeric;
+pub(crate) use download::{to_slice, to_vec};
+pub use host_data::HostData;
+pub(crate) use on_device::{copy, fill};
+pub use pinned::{Transfer, TransferError, TransferFuture};
+pub use staging::Staging;
+pub(crate) use upload::from_host;
+pub use upload::{to_device, to_device_as};

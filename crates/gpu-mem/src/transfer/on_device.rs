@@ -1,0 +1,84 @@
+//! Fills and copies that never touch the host, and so can be captured.
+
+use gpu_core::internal::types::Handle;
+use gpu_core::internal::{Access, api};
+use gpu_core::{DeviceCopy, DeviceMemory, Result, Stream};
+
+use crate::{Slice, SliceMut};
+
+pub(crate) fn fill<T: DeviceCopy>(to: SliceMut<'_, T>, value: T, stream: &Stream) -> Result<()> {
+    if to.is_empty() {
+        return Ok(());
+    }
+    let (mut to, queue) = (to, Handle(stream.as_raw()));
+    let (pattern, size) = (bytemuck::bytes_of(&value), to.size_in_bytes());
+    stream.submit(|submission| {
+        let start = submission.write(&mut to)?.address();
+        let is_word = |width: usize| {
+            pattern.len().is_multiple_of(width) && start.is_multiple_of(width as u64)
+        };
+        let repeats = |width: usize| pattern.chunks(width).all(|word| word == &pattern[..width]);
+        if let Some(width) = [1, 2, 4].into_iter().find(|width| is_word(*width) && repeats(*width))
+        {
+            // SAFETY: the range is declared, and is a whole number of aligned words.
+            return unsafe { set_words(start, &pattern[..width], size / width, queue) };
+        }
+        // The first element word by word, then doubling: a graph can hold no host pointer.
+        let width = if is_word(4) { 4 } else { 1 };
+        for (index, word) in pattern.chunks(width).enumerate() {
+            // SAFETY: the word is aligned, and inside the first element.
+            unsafe { set_words(start + (index * width) as u64, word, 1, queue) }?;
+        }
+        let mut done = pattern.len();
+        while done < size {
+            let more = done.min(size - done);
+            // SAFETY: both ranges are inside the declared one, and apart.
+            unsafe { api::cuMemcpyAsync(start + done as u64, start, more, queue) }?;
+            done += more;
+        }
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `to` is aligned for `word`, of 1, 2 or 4 bytes, and `count` of them are declared for writing.
+unsafe fn set_words(to: u64, word: &[u8], count: usize, queue: Handle) -> Result<()> {
+    // SAFETY: the caller's.
+    Ok(unsafe {
+        match *word {
+            [a, b, c, d] => {
+                api::cuMemsetD32Async(to, u32::from_ne_bytes([a, b, c, d]), count, queue)
+            }
+            [a, b] => api::cuMemsetD16Async(to, u16::from_ne_bytes([a, b]), count, queue),
+            _ => api::cuMemsetD8Async(to, word[0], count, queue),
+        }
+    }?)
+}
+
+pub(crate) fn copy<T: DeviceCopy>(
+    to: SliceMut<'_, T>,
+    from: Slice<'_, T>,
+    stream: &Stream,
+) -> Result<()> {
+    to.shared.check_same_len(from.len())?;
+    if to.is_empty() {
+        return Ok(());
+    }
+    let (size, queue) = (to.size_in_bytes(), Handle(stream.as_raw()));
+    stream.submit(|submission| {
+        let source = from.declare(submission, Access::Read)?.address();
+        let target = to.shared.declare(submission, Access::Write)?.address();
+        let is_near =
+            |holder: Option<_>| holder.is_none_or(|it| stream.device().has_peer_access(&it));
+        // SAFETY: both ranges are declared and of one size; the borrows keep them apart.
+        Ok(unsafe {
+            match (to.resident_on(), from.resident_on()) {
+                (Some(there), Some(here)) if !is_near(Some(there)) || !is_near(Some(here)) => {
+                    let (there, here) = (Handle(there.raw_context()?), Handle(here.raw_context()?));
+                    api::cuMemcpyPeerAsync(target, there, source, here, size, queue)
+                }
+                _ => api::cuMemcpyAsync(target, source, size, queue),
+            }
+        }?)
+    })
+}

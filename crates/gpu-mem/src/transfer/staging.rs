@@ -1,0 +1,118 @@
+//! The settings of the pinned ring, and the choice between it and the driver's own copy.
+
+use std::sync::{Arc, Mutex};
+
+use gpu_core::internal::{api, lock};
+use gpu_core::{Capability, Device, DeviceGuard, Result, fail};
+
+use super::ring::Ring;
+use crate::current::PerDevice;
+
+const DEFAULT_MEMORY: usize = 64 << 20;
+const DEFAULT_THREADS: usize = 12;
+const MAX_THREADS: usize = 64;
+/// Larger chunks fall out of a core's cache, and are no faster.
+const LARGEST_CHUNK: usize = 1 << 20;
+const SMALLEST_CHUNK: usize = 64 << 10;
+/// Below this, waking threads costs more than they save.
+pub(super) const SMALLEST_STAGED_COPY: usize = 2 << 20;
+
+/// How large copies of pageable memory are staged on one device.
+///
+/// They pass through a ring of pinned chunks, two for each thread. The ring and its threads are
+/// made by the first such copy and then kept; one device's large copies take turns on it.
+///
+/// ```no_run
+/// # let device = gpu_core::Device::new(0)?;
+/// gpu_mem::Staging::new().threads(4).max_memory(8 << 20).install(&device)?;
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Staging {
+    threads: usize,
+    max_memory: usize,
+}
+
+struct Slot {
+    settings: Staging,
+    ring: Option<Arc<Mutex<Ring>>>,
+}
+
+static SLOTS: PerDevice<Mutex<Slot>> = PerDevice::new();
+
+fn slot_of(device: &Device) -> Result<&'static Mutex<Slot>> {
+    SLOTS.get_or_make(device, || Ok(Mutex::new(Slot { settings: Staging::new(), ring: None })))
+}
+
+impl Staging {
+    /// The defaults: a thread per core up to 12, and at most 64 MiB.
+    pub fn new() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self { threads: cores.min(DEFAULT_THREADS), max_memory: DEFAULT_MEMORY }
+    }
+
+    /// The most threads that one copy uses, the caller's included, up to 64.
+    /// With 0 there is no ring, and the driver does all copying.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// The most pinned bytes that the ring takes. It needs 128 KiB for each thread, and has no use
+    /// for more than 2 MiB.
+    pub fn max_memory(self, bytes: usize) -> Self {
+        Self { max_memory: bytes, ..self }
+    }
+
+    /// Applies them to `device`, and frees its ring if it has one, which may block.
+    pub fn install(self, device: &Device) -> Result<()> {
+        let Self { threads, max_memory } = self;
+        if threads > MAX_THREADS {
+            fail!(InvalidInput, "staging takes at most {MAX_THREADS} threads, not {threads}");
+        }
+        if threads > 0 && max_memory < 2 * SMALLEST_CHUNK {
+            fail!(
+                InvalidInput,
+                "staging needs {} bytes or more, not {max_memory}",
+                2 * SMALLEST_CHUNK
+            );
+        }
+        let _old =
+            std::mem::replace(&mut *lock(slot_of(device)?), Slot { settings: self, ring: None });
+        Ok(())
+    }
+}
+
+impl Default for Staging {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// The ring for elements of `element_size` bytes, unless staging is off or they do not fit a chunk.
+pub(super) fn ring(device: &Device, element_size: usize) -> Result<Option<Arc<Mutex<Ring>>>> {
+    let mut slot = lock(slot_of(device)?);
+    let threads = slot.settings.threads.min(slot.settings.max_memory / (2 * SMALLEST_CHUNK));
+    if slot.ring.is_none() && threads > 0 {
+        let chunk = slot.settings.max_memory / (2 * threads) / SMALLEST_CHUNK * SMALLEST_CHUNK;
+        let ring = Ring::new(device, threads, chunk.min(LARGEST_CHUNK))?;
+        slot.ring = Some(Arc::new(Mutex::new(ring)));
+    }
+    Ok(slot.ring.clone().filter(|_| element_size <= SMALLEST_CHUNK))
+}
+
+/// The ring, if it beats the driver at copying these contiguous bytes.
+pub(super) fn ring_for_plain_copy(
+    device: &Device,
+    host: *const u8,
+    len: usize,
+) -> Result<Option<Arc<Mutex<Ring>>>> {
+    const MEMORY_TYPE: u32 = 2;
+    if len < SMALLEST_STAGED_COPY || device.supports(Capability::CoherentHostMemory)? {
+        return Ok(None);
+    }
+    let _current = DeviceGuard::new(device)?;
+    // SAFETY: the answer is a `u32`, and the driver only looks the address up.
+    let is_pinned = unsafe { api::cuPointerGetAttribute(&mut 0, MEMORY_TYPE, host as u64) }.is_ok();
+    if is_pinned { Ok(None) } else { ring(device, 1) }
+}

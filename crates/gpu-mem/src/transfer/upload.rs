@@ -1,0 +1,160 @@
+//! Blocking copies from the host.
+
+use std::any::type_name;
+use std::mem::MaybeUninit;
+use std::sync::Mutex;
+
+use gpu_core::internal::{self, lock};
+use gpu_core::{DeviceCopy, Error, ErrorKind, Result, Stream, fail};
+
+use super::convert::convert;
+use super::gather::Strided;
+use super::ring::Ring;
+use super::staging::{self, SMALLEST_STAGED_COPY};
+use crate::{HostData, Numeric, SliceMut, UninitBuffer};
+
+/// Copies a slice, a `Vec` or an ndarray array of any layout to `stream`'s device, in C order.
+///
+/// The memory comes from the device's current resource. Blocks until the copy, and so the
+/// stream's earlier work, is done; a [`PinnedBuffer`](crate::PinnedBuffer) can be sent without.
+///
+/// ```no_run
+/// # let stream = gpu_core::Device::new(0)?.new_stream()?;
+/// let list = gpu_mem::to_device(&[1, 2, 3], &stream)?;
+/// assert_eq!(list.to_host(&stream)?, [1, 2, 3]);
+///
+/// let matrix = ndarray::array![[1.0, 2.0], [3.0, 4.0]];
+/// let transposed = gpu_mem::to_device(&matrix.t(), &stream)?;
+/// assert_eq!(transposed.to_host(&stream)?, matrix.t());
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
+#[track_caller]
+#[doc(alias = "todevice", alias = "_todevice", alias = "asarray")]
+pub fn to_device<H: HostData + ?Sized>(
+    host: &H,
+    stream: &Stream,
+) -> Result<H::OnDevice<H::Element>> {
+    let room = UninitBuffer::new(host.host_view().len(), stream)?;
+    host.with_shape(room.copy_from_host(host, stream)?)
+}
+
+/// As [`to_device`], converting each element to `T` on the way.
+///
+/// ```no_run
+/// # let stream = gpu_core::Device::new(0)?.new_stream()?;
+/// let floats = gpu_mem::to_device_as::<f32, _>(&[1, 2, 3], &stream)?;
+/// assert!(gpu_mem::to_device_as::<u8, _>(&[300], &stream).is_err());
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
+///
+/// # Errors
+/// A float `T` rounds. Otherwise an element that `T` cannot hold, such as 1.5 as an integer or
+/// 1e39 as an `f32`, gives `InvalidInput`.
+#[track_caller]
+#[doc(alias = "todevice", alias = "astype")]
+pub fn to_device_as<T, H>(host: &H, stream: &Stream) -> Result<H::OnDevice<T>>
+where
+    T: Numeric,
+    H: HostData<Element: Numeric> + ?Sized,
+{
+    let view = host.host_view();
+    let room = UninitBuffer::<T>::new(view.len(), stream)?;
+    let source = Strided::new(view);
+    let fill = |start, out: &mut [MaybeUninit<T>]| {
+        let mut misfit = None;
+        source.gather(start, out, |value| {
+            convert(value).unwrap_or_else(|| {
+                misfit.get_or_insert(value);
+                T::zeroed()
+            })
+        });
+        match misfit {
+            Some(value) => fail!(InvalidInput, "{value:?} does not fit in {}", type_name::<T>()),
+            None => Ok(()),
+        }
+    };
+    host.with_shape(room.initialize(stream, |all| gathered(all, stream, fill))?)
+}
+
+pub(crate) fn from_host<T: DeviceCopy>(
+    to: SliceMut<'_, T>,
+    host: &(impl HostData<Element = T> + ?Sized),
+    stream: &Stream,
+) -> Result<()> {
+    let view = host.host_view();
+    to.shared.check_same_len(view.len())?;
+    if let Some(elements) = view.as_slice() {
+        return contiguous(to, elements, stream);
+    }
+    let source = Strided::new(view);
+    gathered(to, stream, |start, out| {
+        source.gather(start, out, |value| value);
+        Ok(())
+    })
+}
+
+/// `elements` are as many as `to` has.
+fn contiguous<T: DeviceCopy>(
+    mut to: SliceMut<'_, T>,
+    elements: &[T],
+    stream: &Stream,
+) -> Result<()> {
+    let bytes: &[u8] = bytemuck::cast_slice(elements);
+    let Some(ring) = staging::ring_for_plain_copy(&stream.device(), bytes.as_ptr(), bytes.len())?
+    else {
+        // SAFETY: the sizes are equal.
+        return unsafe { internal::upload(bytes, stream, |submission| submission.write(&mut to)) };
+    };
+    staged(to, stream, &ring, 1, |offset, out| {
+        let part = &bytes[offset..][..out.len()];
+        // SAFETY: the lengths are equal, and `out` is borrowed exclusively.
+        unsafe { out.as_mut_ptr().copy_from_nonoverlapping(part.as_ptr().cast(), part.len()) };
+        Ok(())
+    })
+}
+
+/// `fill` writes all of the slice that it is given, with the elements from that number on.
+fn gathered<T: DeviceCopy>(
+    to: SliceMut<'_, T>,
+    stream: &Stream,
+    fill: impl Fn(usize, &mut [MaybeUninit<T>]) -> Result<()> + Sync,
+) -> Result<()> {
+    let size = size_of::<T>();
+    if to.size_in_bytes() >= SMALLEST_STAGED_COPY / 2
+        && let Some(ring) = staging::ring(&stream.device(), size)?
+    {
+        return staged(to, stream, &ring, size, |offset, out| {
+            // SAFETY: a chunk is aligned for every element type, and holds a whole number of them.
+            let out = unsafe {
+                std::slice::from_raw_parts_mut(out.as_mut_ptr().cast(), out.len() / size)
+            };
+            fill(offset / size, out)
+        });
+    }
+    let mut elements = Vec::new();
+    elements
+        .try_reserve_exact(to.len())
+        .map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
+    fill(0, &mut elements.spare_capacity_mut()[..to.len()])?;
+    // SAFETY: `fill` has written them all.
+    unsafe { elements.set_len(to.len()) };
+    contiguous(to, &elements, stream)
+}
+
+fn staged<T: DeviceCopy>(
+    mut to: SliceMut<'_, T>,
+    stream: &Stream,
+    ring: &Mutex<Ring>,
+    element_size: usize,
+    fill: impl Fn(usize, &mut [MaybeUninit<u8>]) -> Result<()> + Sync,
+) -> Result<()> {
+    let len = to.size_in_bytes();
+    stream.submit(|submission| {
+        internal::refuse_capture(submission)?;
+        let target = submission.write(&mut to)?;
+        // Before taking the ring, so that no other copy waits for this stream's kernels.
+        stream.synchronize()?;
+        // SAFETY: all earlier work on the range is done, and it stays declared until we return.
+        unsafe { lock(ring).upload(target, len, element_size, fill) }
+    })
+}
