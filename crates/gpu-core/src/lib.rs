@@ -44,4 +44,5 @@ pub mod internal {
     pub use crate::guard::RelaxedCapture;
     pub use crate::host_copy::{check_bits, download, into_checked_vec, refuse_capture, upload};
     pub use crate::order::{Access, Fence, MAX_TIMELINES, Timeline, Tracker};
+    pub use crate::stream::is_being_captured;
 }

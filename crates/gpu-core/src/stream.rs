@@ -265,7 +265,7 @@ impl Stream {
 ///
 /// # Safety
 /// `stream` is alive, and its device is current.
-pub(crate) unsafe fn is_being_captured(stream: Handle) -> Result<bool> {
+pub unsafe fn is_being_captured(stream: Handle) -> Result<bool> {
     let mut status = 0;
     // SAFETY: the stream is the caller's promise, and the pointer is to a local.
     match unsafe { api::cuStreamIsCapturing(stream, &mut status) } {

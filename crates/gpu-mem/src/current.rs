@@ -57,6 +57,17 @@ impl<T> PerDevice<T> {
         Self([const { OnceLock::new() }; _])
     }
 
+    #[cfg(feature = "capi")]
+    #[inline]
+    pub(crate) fn get(&self, ordinal: usize) -> Option<&T> {
+        self.0.get(ordinal)?.get()
+    }
+
+    #[cfg(feature = "capi")]
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().filter_map(OnceLock::get)
+    }
+
     #[inline]
     pub(crate) fn get_or_make(
         &self,

@@ -3,6 +3,8 @@
 mod align;
 mod allocation;
 mod buffer;
+#[cfg(feature = "capi")]
+mod capi;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
 mod current;

@@ -85,6 +85,16 @@ driver_functions! {
     cuThreadExchangeStreamCaptureMode(mode: *mut u32);
     cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64);
     cuGraphLaunch(executable: Handle, stream: Handle);
+    cuStreamGetCaptureInfo "_v2" (
+        stream: Handle, status: *mut u32, id: *mut u64, graph: *mut Handle,
+        no_dependencies: usize, no_count: usize
+    );
+    cuUserObjectCreate(
+        object: *mut Handle, data: *const c_void, destroy: extern "C" fn(*const c_void),
+        references: u32, flags: u32
+    );
+    cuUserObjectRelease(object: Handle, references: u32);
+    cuGraphRetainUserObject(graph: Handle, object: Handle, references: u32, flags: u32);
     cuGraphDestroy(graph: Handle);
     cuGraphExecDestroy(executable: Handle);
 

@@ -133,6 +133,12 @@ impl Timeline {
         lock(&self.0.state).capture.is_some()
     }
 
+    /// Whether its memory can go to another stream now, with an event to wait for.
+    pub fn can_be_fenced(&self) -> bool {
+        let state = lock(&self.0.state);
+        state.capture.is_none() && !matches!(state.reach, Reach::Detached)
+    }
+
     /// The end of the work queued so far.
     pub fn fence(&self) -> Fence {
         self.fence_of(&lock(&self.0.state), false)
@@ -179,7 +185,10 @@ impl Timeline {
     /// Takes the last fence and lets go of the stream's handle.
     pub fn end(&self) {
         let mut state = lock(&self.0.state);
-        state.reach = Reach::Fenced(self.fence_of(&state, true));
+        // A detached stream may still be alive, and get more work on the blocks that it has.
+        if !matches!(state.reach, Reach::Detached) {
+            state.reach = Reach::Fenced(self.fence_of(&state, true));
+        }
         state.ended = true;
     }
 

@@ -26,7 +26,7 @@ use gpu_core::{Device, Result, Stream};
 pub(crate) use refill::Requester;
 pub use snapshot::{Block, BlockState, OutOfMemory, Snapshot};
 
-use crate::{Allocation, MemoryKind, Resource, align_size};
+use crate::{ALIGNMENT, Allocation, MemoryKind, Resource};
 
 /// A pool of one device's memory. Clones share it.
 ///
@@ -127,15 +127,18 @@ impl Pool {
         slot: usize,
         requester: impl FnOnce() -> Result<Requester<'a>>,
     ) -> Result<Allocation> {
-        if bytes == 0 {
-            return Ok(Allocation::empty(&self.shared.device));
-        }
-        let size = align_size(bytes)? as u64;
-        let arena = self.shared.arenas.get(slot);
-        match arena.and_then(|arena| arena.lease(bytes, size, |heap| heap.allocate(size))) {
+        match self.try_allocate(bytes, slot) {
             Some(allocation) => Ok(allocation),
-            None => refill::allocate(&self.shared, requester()?, bytes, size),
+            None if bytes == 0 => Ok(Allocation::empty(&self.shared.device)),
+            None => refill::allocate(&self.shared, requester()?, bytes),
         }
+    }
+
+    /// The hot path: a block from the arena with this slot, if it has one.
+    #[inline]
+    pub(crate) fn try_allocate(&self, bytes: usize, slot: usize) -> Option<Allocation> {
+        let size = bytes.checked_next_multiple_of(ALIGNMENT).filter(|size| *size > 0)? as u64;
+        self.shared.arenas.get(slot)?.lease(bytes, size, |heap| heap.allocate(size))
     }
 }
 

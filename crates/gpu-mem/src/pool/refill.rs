@@ -21,8 +21,8 @@ use crate::Allocation;
 const SMALL_CHANGE: u64 = 4 << 20;
 /// The pool may pass its peak of live bytes by at least this much rather than make a stream wait.
 const LEAST_ALLOWANCE: u64 = 64 << 20;
-/// A miss takes at least this much beyond its request, if it lies there, to make misses rare.
-const LEAST_EXTRA: u64 = 64 << 10;
+/// A miss takes this much, or an eighth of what its stream has, if it lies there: misses stay rare.
+const LEAST_SHARE: u64 = 64 << 10;
 
 /// The stream that asks.
 #[derive(Clone, Copy)]
@@ -57,8 +57,8 @@ pub(super) fn allocate(
     pool: &Arc<Shared>,
     requester: Requester<'_>,
     bytes: usize,
-    size: u64,
 ) -> Result<Allocation> {
+    let size = crate::align_size(bytes)? as u64;
     let timeline = requester.timeline;
     if timeline.device() != pool.device {
         fail!(
@@ -126,7 +126,7 @@ impl Miss<'_> {
     fn take_from_others(&mut self, urgent: bool) -> Result<()> {
         let me = thread::current().id();
         for (arena, Member { timeline, last_miss_by }) in self.locked.members() {
-            if timeline == *self.requester.timeline || timeline.is_capturing() {
+            if timeline == *self.requester.timeline || !timeline.can_be_fenced() {
                 continue;
             }
             arena.settle_deferred(|fences| all_done(fences).map(Some))?;
@@ -159,10 +159,10 @@ impl Miss<'_> {
         self.runs(|spare| spare.is_ready_for(self.requester.timeline.id()))
     }
 
-    /// The start of the shortest run that fits, with up to `extra` bytes more.
-    fn best_window(&self, runs: Vec<Range<u64>>, extra: u64) -> Option<Range<u64>> {
+    /// The start of the shortest run that fits, up to `share` bytes if that is more.
+    fn best_window(&self, runs: Vec<Range<u64>>, share: u64) -> Option<Range<u64>> {
         let run = runs.into_iter().filter(|run| len(run) >= self.size).min_by_key(len)?;
-        Some(run.start..run.end.min(run.start + self.size + extra))
+        Some(run.start..run.end.min(run.start + self.size.max(share)))
     }
 
     /// Adds the spare memory in `window` to the arena, and allocates.
@@ -177,9 +177,8 @@ impl Miss<'_> {
     fn use_ready(&mut self) -> Attempt {
         attempt!(Attempt::Ok(self.adopt(None)));
         self.locked.central.spare.poll()?;
-        let extra =
-            LEAST_EXTRA.max(self.arena.lock().heap.owned_bytes() / 8 / LEAST_EXTRA * LEAST_EXTRA);
-        let window = self.best_window(self.ready_runs(), extra);
+        let share = (self.arena.lock().heap.owned_bytes() / 8 + 1).next_multiple_of(LEAST_SHARE);
+        let window = self.best_window(self.ready_runs(), share);
         Ok(self.adopt(window))
     }
 

@@ -1,0 +1,309 @@
+//! One device's allocations by address, and its callers' streams by id.
+//!
+//! A caller may destroy a stream at any time, so its handle is touched only in the call that
+//! passes it. Only the legacy default stream is always there to be fenced.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use gpu_core::internal::types::Handle;
+use gpu_core::internal::{Fence, Timeline, api, is_being_captured, lock};
+use gpu_core::{Device, DeviceGuard, ErrorKind, Result, Stream, fail};
+use rustc_hash::FxHashMap;
+use spin::mutex::SpinMutex;
+
+use super::graphs::GraphPools;
+use crate::pool::Requester;
+use crate::{Allocation, Pool};
+
+/// No call says that a stream is gone. Past this many, a trim forgets them all.
+const MAX_STREAMS: usize = 4096;
+/// Stands for the legacy default stream's id, to save asking.
+const LEGACY: u64 = u64::MAX;
+
+pub(super) struct Ledger {
+    device: Device,
+    pool: &'static Pool,
+    legacy: Stream,
+    /// No driver call is made under this lock.
+    state: SpinMutex<State, spin::Yield>,
+    graphs: Mutex<GraphPools>,
+    peak_reserved: AtomicUsize,
+}
+
+#[derive(Default)]
+struct State {
+    live: FxHashMap<u64, Live>,
+    streams: FxHashMap<u64, Known>,
+    live_bytes: usize,
+    peak_live_bytes: usize,
+}
+
+struct Live {
+    allocation: Allocation,
+    handle: Handle,
+    home: u64,
+    /// Ids of other streams that use it.
+    users: Vec<u64>,
+    is_in_graph: bool,
+}
+
+struct Known {
+    timeline: Timeline,
+    /// Freed blocks that this stream was using. The next call that passes it fences them.
+    parked: Vec<Arc<Parked>>,
+}
+
+/// Goes back to the pool once each of its streams has added a fence.
+struct Parked {
+    allocation: Option<Allocation>,
+    fences: Mutex<Vec<Fence>>,
+}
+
+impl Drop for Parked {
+    fn drop(&mut self) {
+        if let Some(allocation) = self.allocation.take() {
+            allocation.release_after(std::mem::take(&mut lock(&self.fences)));
+        }
+    }
+}
+
+impl State {
+    #[inline]
+    fn add(&mut self, allocation: Allocation, handle: Handle, home: u64, is_in_graph: bool) -> u64 {
+        let address = allocation.ptr().address();
+        self.live_bytes += allocation.size_in_bytes();
+        self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+        self.live
+            .insert(address, Live { allocation, handle, home, users: Vec::new(), is_in_graph });
+        address
+    }
+}
+
+impl Ledger {
+    pub(super) fn new(device: Device) -> Result<Self> {
+        Ok(Self {
+            device,
+            pool: crate::default_pool(&device)?,
+            legacy: device.legacy_stream()?,
+            state: SpinMutex::default(),
+            graphs: Mutex::default(),
+            peak_reserved: AtomicUsize::new(0),
+        })
+    }
+
+    /// A stream's id, and whether it is being captured.
+    ///
+    /// # Safety
+    /// `stream` is alive.
+    #[inline]
+    unsafe fn identify(&self, stream: Handle) -> Result<(u64, bool)> {
+        if stream == Handle::NULL || stream == Handle::LEGACY_STREAM {
+            return Ok((LEGACY, false));
+        }
+        // SAFETY: the stream is the caller's promise, and the pointer is to a local.
+        let ask = || unsafe {
+            let mut id = 0;
+            api::cuStreamGetId(stream, &mut id)?;
+            Ok((id, is_being_captured(stream)?))
+        };
+        let ask_with_context = || DeviceGuard::new(&self.device).and_then(|_current| ask());
+        if stream == Handle::PER_THREAD_STREAM {
+            ask_with_context()
+        } else {
+            ask().or_else(|_| ask_with_context())
+        }
+    }
+
+    /// # Safety
+    /// `stream` is alive, and `size` is not 0.
+    #[inline]
+    pub(super) unsafe fn allocate(&self, size: usize, stream: Handle) -> Result<u64> {
+        // SAFETY: the caller's.
+        let (id, is_capturing) = unsafe { self.identify(stream) }?;
+        if !is_capturing {
+            let mut state = self.state.lock();
+            if let Some(known) = state.streams.get(&id).filter(|known| known.parked.is_empty())
+                && let Some(allocation) = self.pool.try_allocate(size, known.timeline.slot())
+            {
+                return Ok(state.add(allocation, stream, id, false));
+            }
+        }
+        // SAFETY: the caller's.
+        unsafe { self.allocate_slowly(size, stream, id, is_capturing) }
+    }
+
+    /// # Safety
+    /// `stream` is alive.
+    #[cold]
+    unsafe fn allocate_slowly(
+        &self,
+        size: usize,
+        stream: Handle,
+        id: u64,
+        is_capturing: bool,
+    ) -> Result<u64> {
+        if !is_capturing && self.state.lock().streams.len() > MAX_STREAMS {
+            self.trim()?;
+        }
+        let pool = match is_capturing {
+            // SAFETY: the caller's.
+            true => unsafe { lock(&self.graphs).pool_for(&self.device, stream) }?,
+            false => self.pool.clone(),
+        };
+        let attempt = || {
+            // SAFETY: the borrow ends within this call.
+            let borrowed = unsafe { Stream::borrow_raw(&self.device, stream.0) }?;
+            let timeline = self.meet(id, &borrowed)?;
+            let requester =
+                Requester { timeline: &timeline, stream: Some(&borrowed), is_capturing };
+            pool.allocate_on(size, timeline.slot(), || Ok(requester))
+        };
+        let allocation = match attempt() {
+            Err(error)
+                if error.kind() == ErrorKind::OutOfMemory && !is_capturing && self.let_go() =>
+            {
+                attempt()
+            }
+            allocation => allocation,
+        }?;
+        self.peak_reserved.fetch_max(self.reserved_bytes(), Ordering::Relaxed);
+        Ok(self.state.lock().add(allocation, stream, id, is_capturing))
+    }
+
+    /// Notes the stream, fences what is parked on it, and gives its timeline.
+    fn meet(&self, id: u64, borrowed: &Stream) -> Result<Timeline> {
+        let (timeline, parked) = {
+            let mut state = self.state.lock();
+            let known = match state.streams.entry(id) {
+                std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
+                std::collections::hash_map::Entry::Vacant(unknown) => {
+                    let timeline = match id {
+                        LEGACY => self.legacy.timeline().clone(),
+                        _ => Timeline::detached(self.device)?,
+                    };
+                    unknown.insert(Known { timeline, parked: Vec::new() })
+                }
+            };
+            (known.timeline.clone(), std::mem::take(&mut known.parked))
+        };
+        if !parked.is_empty() {
+            let fence = fence_of(borrowed);
+            parked.iter().for_each(|parked| lock(&parked.fences).push(fence.clone()));
+        }
+        Ok(timeline)
+    }
+
+    /// # Safety
+    /// `stream` is alive, or is the handle that `address` was allocated with.
+    #[inline]
+    pub(super) unsafe fn free(&self, address: u64, stream: Handle) -> Result<()> {
+        let mut state = self.state.lock();
+        let Some(live) = state.live.remove(&address) else {
+            fail!(InvalidInput, "{address:#x} is not a live allocation of {}", self.device);
+        };
+        state.live_bytes -= live.allocation.size_in_bytes();
+        drop(state);
+        // An equal handle may be a newer stream's. Then the block stays with the old one, which
+        // never allocates again, until the device is synchronised.
+        let is_home = stream == live.handle && stream != Handle::PER_THREAD_STREAM;
+        if !(is_home && live.users.is_empty()) {
+            // SAFETY: the caller's.
+            unsafe { self.free_shared(live, Some(stream).filter(|_| !is_home)) };
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `freed_on` is alive.
+    #[cold]
+    unsafe fn free_shared(&self, live: Live, freed_on: Option<Handle>) {
+        let mut fences = Vec::new();
+        // SAFETY: the caller's; the borrow ends within this call.
+        fences.extend(freed_on.map(|stream| unsafe {
+            match self.identify(stream) {
+                Ok((id, _)) if id == live.home => Fence::Done,
+                _ => Stream::borrow_raw(&self.device, stream.0)
+                    .map_or(Fence::whole(self.device), |it| fence_of(&it)),
+            }
+        }));
+        if live.is_in_graph {
+            // A fence from outside says nothing of a replay, so its graph never has it again.
+            return live.allocation.release_after(vec![Fence::whole(self.device)]);
+        }
+        fences.extend(live.users.contains(&LEGACY).then(|| fence_of(&self.legacy)));
+        fences.retain(|fence| !fence.seen_done());
+        let parked =
+            Arc::new(Parked { allocation: Some(live.allocation), fences: Mutex::new(fences) });
+        let mut state = self.state.lock();
+        for user in live.users.iter().filter(|user| **user != LEGACY) {
+            match state.streams.get_mut(user) {
+                Some(known) => known.parked.push(parked.clone()),
+                None => lock(&parked.fences).push(Fence::whole(self.device)),
+            }
+        }
+    }
+
+    pub(super) fn has(&self, address: u64) -> bool {
+        self.state.lock().live.contains_key(&address)
+    }
+
+    /// # Safety
+    /// `stream` is alive.
+    pub(super) unsafe fn record_stream(&self, address: u64, stream: Handle) -> Result<()> {
+        /// A user that is never met, so that the block waits for a device synchronisation.
+        const UNKNOWN: u64 = LEGACY - 1;
+        // SAFETY: the caller's; the borrow ends within this call.
+        let met = unsafe {
+            self.identify(stream).and_then(|(id, _)| {
+                self.meet(id, &Stream::borrow_raw(&self.device, stream.0)?).map(|_| id)
+            })
+        };
+        let id = *met.as_ref().unwrap_or(&UNKNOWN);
+        let mut state = self.state.lock();
+        if let Some(live) =
+            state.live.get_mut(&address).filter(|it| it.home != id && !it.users.contains(&id))
+        {
+            live.users.push(id);
+        }
+        met.map(drop)
+    }
+
+    /// Forgets all streams and finished graphs, so that the pool can take their memory back once
+    /// the device is idle. Says whether that gave it anything.
+    fn let_go(&self) -> bool {
+        let streams = std::mem::take(&mut self.state.lock().streams);
+        let finished = lock(&self.graphs).take_finished();
+        let mut gave = !finished.is_empty();
+        for (_, Known { timeline, parked }) in streams.into_iter().filter(|(id, _)| *id != LEGACY) {
+            gave |= !parked.is_empty();
+            parked.iter().for_each(|parked| lock(&parked.fences).push(Fence::whole(self.device)));
+            timeline.end();
+        }
+        gave
+    }
+
+    pub(super) fn trim(&self) -> Result<()> {
+        self.let_go();
+        self.pool.trim().map(drop)
+    }
+
+    fn reserved_bytes(&self) -> usize {
+        self.pool.pool_size() + lock(&self.graphs).reserved_bytes()
+    }
+
+    pub(super) fn statistic(&self, which: i32) -> Result<usize> {
+        Ok(match which {
+            0 => self.state.lock().live_bytes,
+            1 => self.state.lock().peak_live_bytes,
+            2 => self.reserved_bytes(),
+            3 => self.peak_reserved.load(Ordering::Relaxed).max(self.pool.peak_pool_size()),
+            4 => self.state.lock().live.len(),
+            _ => fail!(InvalidInput, "there is no statistic {which}"),
+        })
+    }
+}
+
+fn fence_of(stream: &Stream) -> Fence {
+    stream.record().map_or_else(|_| Fence::whole(stream.device()), Fence::Event)
+}

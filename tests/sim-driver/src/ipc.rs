@@ -1,0 +1,63 @@
+//! Memory shared between processes, as a memfd that the other side opens through `/proc`.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::address_space::{Origin, Pages};
+use crate::{INVALID_CONTEXT, INVALID_VALUE, Sim, Status, give};
+
+/// `CUipcMemHandle`.
+#[repr(C)]
+struct Handle {
+    process: u64,
+    descriptor: u64,
+    inode: u64,
+    unused: [u64; 5],
+}
+
+impl Pages {
+    /// Moves the pages into a file, the first time.
+    pub fn share(&self) -> RawFd {
+        if self.file.lock().unwrap().is_none() {
+            let file = File::from(memfd_create("sim-driver", MemfdFlags::CLOEXEC).unwrap());
+            // SAFETY: the range is this value's own mapping, and the simulator's lock is held.
+            let bytes =
+                unsafe { std::slice::from_raw_parts(self.start as *const u8, self.len as usize) };
+            file.write_all_at(bytes, 0).unwrap();
+            self.back_with(file.into());
+        }
+        self.file.lock().unwrap().as_ref().unwrap().as_raw_fd()
+    }
+}
+
+entry_points!(
+    fn cuIpcGetMemHandle(sim: &mut Sim, out: &mut [u8; 64], address: u64) -> Status {
+        let mapping = sim.memory.mappings.get(&address).filter(|it| it.origin == Origin::Allocated);
+        let descriptor = mapping.ok_or(INVALID_VALUE)?.pages.share();
+        let inode = std::fs::metadata(format!("/proc/self/fd/{descriptor}")).unwrap().ino();
+        let words = [std::process::id().into(), descriptor as u64, inode, 0, 0, 0, 0, 0];
+        give(out, words.map(u64::to_ne_bytes).concat().try_into().unwrap())
+    }
+
+    fn cuIpcOpenMemHandle_v2(sim: &mut Sim, out: &mut u64, handle: Handle, _flags: u32) -> Status {
+        let Handle { process, descriptor, inode, unused } = handle;
+        if process == u64::from(std::process::id()) {
+            return Err(INVALID_CONTEXT);
+        }
+        let path = format!("/proc/{process}/fd/{descriptor}");
+        let is_ours = |it: &std::fs::Metadata| it.ino() == inode && unused == [0; 5];
+        let len = std::fs::metadata(&path).ok().filter(is_ours).ok_or(INVALID_VALUE)?.len();
+        let pages = Pages::new(len, None)?;
+        pages.back_with(
+            File::options().read(true).write(true).open(path).map_err(|_| INVALID_VALUE)?.into(),
+        );
+        sim.add_mapping(out, pages, Origin::Opened)
+    }
+
+    fn cuIpcCloseMemHandle(sim: &mut Sim, address: u64) -> Status {
+        sim.release(address, &[Origin::Opened])
+    }
+);

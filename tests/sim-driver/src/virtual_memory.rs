@@ -1,0 +1,103 @@
+//! Reserving addresses and mapping pages to them.
+
+use crate::address_space::{Mapping, Origin};
+use crate::{INVALID_VALUE, Sim, Status, give, misuse};
+
+const GRANULARITY: u64 = 2 << 20;
+
+/// The start of `CUmemAllocationProp` and of `CUmemPoolProps`.
+#[repr(C)]
+pub struct Properties {
+    _kinds: [u32; 3],
+    pub device: u32,
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub struct Access {
+    _location_kind: u32,
+    pub device: u32,
+    _flags: u32,
+}
+
+fn check_granular(value: u64) -> Status {
+    if value > 0 && value.is_multiple_of(GRANULARITY) { Ok(()) } else { Err(INVALID_VALUE) }
+}
+
+impl Sim {
+    fn has_mapping_in(&self, start: u64, len: u64) -> bool {
+        self.memory.find(start).is_some()
+            || self.memory.mappings.range(start..start + len).next().is_some()
+    }
+}
+
+entry_points!(
+    fn cuMemGetAllocationGranularity(_: &mut Sim, granularity: &mut u64) -> Status {
+        give(granularity, GRANULARITY)
+    }
+
+    fn cuMemAddressReserve(sim: &mut Sim, out: &mut u64, len: u64) -> Status {
+        check_granular(len)?;
+        *out = sim.memory.new_addresses(len, GRANULARITY);
+        sim.memory.reservations.insert(*out, len);
+        Ok(())
+    }
+
+    fn cuMemAddressFree(sim: &mut Sim, start: u64, len: u64) -> Status {
+        if sim.memory.reservations.remove(&start) != Some(len) || sim.has_mapping_in(start, len) {
+            misuse("addresses are freed that are mapped, or were not reserved so");
+        }
+        Ok(())
+    }
+
+    fn cuMemCreate(sim: &mut Sim, handle: &mut usize, len: u64, properties: &Properties) -> Status {
+        check_granular(len)?;
+        let pages = sim.device_pages(properties.device, len)?;
+        *handle = sim.new_handle();
+        sim.memory.handles.insert(*handle, pages);
+        Ok(())
+    }
+
+    fn cuMemRelease(sim: &mut Sim, handle: usize) -> Status {
+        sim.memory.handles.remove(&handle).map(drop).ok_or_else(|| misuse("no such memory"))
+    }
+
+    fn cuMemMap(sim: &mut Sim, start: u64, len: u64, _offset: u64, handle: usize) -> Status {
+        check_granular(start)?;
+        let pages = sim.memory.handles[&handle].clone();
+        let reservation = sim.memory.reservations.range(..=start).next_back();
+        let is_reserved = reservation.is_some_and(|(first, size)| start + len <= first + size);
+        if !is_reserved || len != pages.len || sim.has_mapping_in(start, len) {
+            misuse(format!("{len} bytes are mapped at {start:#x}, which is not reserved and free"));
+        }
+        let device = pages.device.unwrap_or(0);
+        sim.memory
+            .mappings
+            .insert(start, Mapping { pages, origin: Origin::Mapped, device, access: 0 });
+        Ok(())
+    }
+
+    fn cuMemUnmap(sim: &mut Sim, start: u64, len: u64) -> Status {
+        if sim.memory.mappings.get(&start).is_none_or(|mapping| mapping.pages.len != len) {
+            misuse("only one whole mapping can be unmapped");
+        }
+        sim.release(start, &[Origin::Mapped])
+    }
+
+    fn cuMemSetAccess(
+        sim: &mut Sim,
+        start: u64,
+        len: u64,
+        access: *const Access,
+        count: usize,
+    ) -> Status {
+        // SAFETY: the caller passes that many.
+        let access = unsafe { std::slice::from_raw_parts(access, count) };
+        let mut covered = 0;
+        for (_, mapping) in sim.memory.mappings.range_mut(start..start + len) {
+            mapping.access |= access.iter().fold(0, |bits, it| bits | 1 << it.device);
+            covered += mapping.pages.len;
+        }
+        if covered == len { Ok(()) } else { Err(INVALID_VALUE) }
+    }
+);

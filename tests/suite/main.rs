@@ -1,0 +1,10 @@
+//! The tests that need a driver. The same ones run on the simulator and on real GPUs.
+
+mod base;
+mod commands;
+mod mem;
+mod support;
+
+fn main() -> std::process::ExitCode {
+    test_kit::main(&[base::MODULES, mem::MODULES, commands::MODULES].concat())
+}

@@ -1,0 +1,23 @@
+//! gpu-mem.
+
+mod adaptors;
+mod buffers;
+mod capi;
+mod conformance;
+mod faults;
+mod ordering;
+mod pool;
+mod pool_model;
+mod transfers;
+
+crate::modules!(
+    adaptors,
+    buffers,
+    capi,
+    conformance,
+    faults,
+    ordering,
+    pool,
+    pool_model,
+    transfers
+);

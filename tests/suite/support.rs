@@ -1,0 +1,168 @@
+//! Helpers of many tests.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Mutex;
+
+use gpu_core::internal::api;
+use gpu_core::internal::types::Handle;
+use gpu_core::{Device, Grid, Kernel, Module, Result, Stream};
+use gpu_jit::{Cache, Program};
+use gpu_mem::{Buffer, Resource, UninitBuffer};
+use test_kit::TestResult;
+
+pub const MIB: usize = 1 << 20;
+
+pub const SPIN_PTX: &str = "
+.version 7.0
+.target sm_60
+.address_size 64
+.visible .entry spin(.param .u64 nanoseconds) {
+    .reg .u64 end, now;
+    .reg .pred early;
+    ld.param.u64 end, [nanoseconds];
+    mov.u64 now, %globaltimer;
+    add.u64 end, end, now;
+again:
+    mov.u64 now, %globaltimer;
+    setp.lt.u64 early, now, end;
+    @early bra again;
+    ret;
+}
+.visible .entry takes_three(.param .u64 data, .param .f32 scale, .param .align 8 .b8 block[24]) {
+    ret;
+}
+";
+
+/// Declares a folder's test modules, and `MODULES`, their lists of tests.
+#[macro_export]
+macro_rules! modules {
+    ($($module:ident),*) => {
+        pub const MODULES: &[&[test_kit::Test]] = &[$($module::TESTS),*];
+    };
+}
+
+/// Asserts that a result is an error of some kind, and gives its message.
+#[macro_export]
+macro_rules! assert_fails {
+    ($result:expr, $kind:ident) => {
+        match $result {
+            Ok(_) => panic!("{} did not fail", stringify!($result)),
+            Err(error) => {
+                assert_eq!(error.kind(), gpu_core::ErrorKind::$kind, "{error}");
+                error.to_string()
+            }
+        }
+    };
+}
+
+/// Device 0 and some new streams.
+pub fn streams<const N: usize>() -> Result<(Device, [Stream; N])> {
+    let device = Device::new(0)?;
+    // Loading waits for the device, so it must not be left to the first `hold`.
+    spin_kernel(&device)?;
+    let streams = (0..N).map(|_| device.new_stream()).collect::<Result<Vec<_>>>()?;
+    Ok((device, streams.try_into().unwrap()))
+}
+
+fn spin_kernel(device: &Device) -> Result<Kernel> {
+    static LOADED: Mutex<Vec<Kernel>> = Mutex::new(Vec::new());
+    let mut loaded = LOADED.lock().unwrap();
+    if !loaded.iter().any(|kernel| kernel.device() == *device) {
+        loaded.push(Module::load(device, SPIN_PTX)?.kernel("spin")?);
+    }
+    Ok(loaded.iter().find(|kernel| kernel.device() == *device).unwrap().clone())
+}
+
+/// Delays what is queued on `stream` next, so that a missing wait shows on a real GPU too.
+pub fn hold(stream: &Stream) -> Result<()> {
+    hold_for(stream, 200_000)
+}
+
+pub fn hold_for(stream: &Stream, microseconds: u64) -> Result<()> {
+    // SAFETY: it touches no memory.
+    unsafe { spin_kernel(&stream.device())?.launch(stream, Grid::new(1, 1), microseconds * 1000) }
+}
+
+/// `bytes` bytes of `resource`, as words that all hold `value`.
+#[track_caller]
+pub fn filled(
+    resource: &dyn Resource,
+    bytes: usize,
+    value: u32,
+    stream: &Stream,
+) -> Result<Buffer<u32>> {
+    UninitBuffer::new_in(bytes / 4, resource, stream)?.fill(value, stream)
+}
+
+#[track_caller]
+pub fn assert_all(buffer: &Buffer<u32>, value: u32, stream: &Stream) {
+    let wrong = buffer.to_host(stream).unwrap().into_iter().enumerate().find(|it| it.1 != value);
+    assert_eq!(wrong, None, "an element is not {value}");
+}
+
+/// The kernels of `source`, which are `extern "C"`, on device 0.
+pub fn compile<const N: usize>(source: &str, names: [&str; N]) -> Result<(Module, [Kernel; N])> {
+    let device = Device::new(0)?;
+    let artifact = Cache::open_default()?.compile(&Program::new(source), device.arch())?;
+    let module = Module::load(&device, artifact.image())?;
+    let kernels = names.map(|name| module.kernel(name).unwrap());
+    Ok((module, kernels))
+}
+
+/// A stream as another library would make it.
+pub struct ForeignStream(pub Handle);
+
+impl ForeignStream {
+    pub fn new(device: &Device) -> Result<Self> {
+        let _current = gpu_core::DeviceGuard::new(device)?;
+        let mut handle = Handle::NULL;
+        // SAFETY: the pointer is to a local.
+        unsafe { api::cuStreamCreateWithPriority(&mut handle, 1, 0) }?;
+        Ok(Self(handle))
+    }
+
+    /// The result must be dropped first.
+    pub fn borrow(&self, device: &Device) -> Result<Stream> {
+        // SAFETY: the tests keep to the above.
+        unsafe { Stream::borrow_raw(device, self.0.0) }
+    }
+
+    /// Captures `queue` in the strictest mode, as PyTorch does. It fails if that was ruined.
+    pub fn capture(&self, device: &Device, queue: impl FnOnce() -> TestResult) -> TestResult {
+        let (_current, mut graph) = (gpu_core::DeviceGuard::new(device)?, Handle::NULL);
+        // SAFETY: the stream is alive, and the pointer is to a local.
+        unsafe {
+            api::cuStreamBeginCapture(self.0, 0).map_err(gpu_core::Error::from)?;
+            queue()?;
+            Ok(api::cuStreamEndCapture(self.0, &mut graph)
+                .and_then(|()| api::cuGraphDestroy(graph))
+                .map_err(gpu_core::Error::from)?)
+        }
+    }
+}
+
+impl Drop for ForeignStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours.
+        unsafe { api::cuStreamDestroy(self.0) }.unwrap();
+    }
+}
+
+/// A path in the checkout, or in the bundle.
+pub fn project_path(relative: &str) -> PathBuf {
+    let built_in = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    std::env::var_os(test_kit::ROOT_VARIABLE).map_or_else(built_in, PathBuf::from).join(relative)
+}
+
+/// Runs one function of a script in `tests/python`, with the C library's folder on its path.
+pub fn python(script: &str, function: &str) -> TestResult {
+    let mut python = Command::new("python3");
+    python.arg(project_path("tests/python").join(script)).arg(function);
+    if let Some(library) = std::env::var_os(test_kit::CAPI_VARIABLE) {
+        python.env("PYTHONPATH", Path::new(&library).with_file_name(""));
+    }
+    let status = python.status()?;
+    assert!(status.success(), "{script} {function}: {status}");
+    Ok(())
+}

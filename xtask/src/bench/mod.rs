@@ -1,0 +1,103 @@
+//! `cargo xtask bench`: ours beside the peers, in one run. `docs/benchmarks.md` has the methods.
+
+mod alloc;
+mod alloc_peers;
+mod footprint;
+mod table;
+mod training;
+mod transfer;
+mod workloads;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use gpu_core::Device;
+
+use crate::process::Run;
+use crate::{toolkit, workspace};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Which to run; without a name, all
+    #[arg(value_name = "NAME")]
+    names: Vec<Name>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Name {
+    /// Allocating and freeing, beside cudaMallocAsync, PyTorch and RMM
+    Alloc,
+    /// Reserved over live bytes
+    Footprint,
+    /// Copies of pageable memory, beside the driver and CuPy
+    Transfer,
+    /// A PyTorch training job on the pool, beside its own allocator
+    Training,
+}
+
+/// The folders of wheels that a bundle has to carry.
+pub fn peer_wheels() -> Result<Vec<PathBuf>> {
+    Ok(vec![alloc_peers::rmm_wheels()?])
+}
+
+pub fn run(Options { names }: Options) -> Result<()> {
+    let device = workspace::gpus().context("benchmarks need a GPU")?[0];
+    let toolkit = toolkit::require()?;
+    let ((major, minor), cores) =
+        (gpu_core::driver_version()?, std::thread::available_parallelism()?);
+    println!("{}, driver for CUDA {major}.{minor}, {cores} cores", device.name());
+    let mut failed = Vec::new();
+    for name in if names.is_empty() { Name::value_variants() } else { &names } {
+        let outcome = match name {
+            Name::Alloc => alloc::run(&device, &toolkit),
+            Name::Footprint => footprint::run(&device),
+            Name::Transfer => transfer::run(&device),
+            Name::Training => training::run(),
+        };
+        if let Err(error) = outcome.and_then(|()| release_memory(&device)) {
+            eprintln!("{name:?}: {error:#}");
+            failed.push(name);
+        }
+    }
+    ensure!(failed.is_empty(), "{failed:?} did not finish");
+    Ok(())
+}
+
+fn release_memory(device: &Device) -> Result<()> {
+    Ok(gpu_mem::default_pool(device)?.trim().map(drop)?)
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// The median seconds of each contender. They take turns, so that drift hits all alike.
+fn race<const N: usize>(mut contenders: [&mut dyn FnMut() -> Result<()>; N]) -> Result<[f64; N]> {
+    const LEAST_ROUNDS: usize = 5;
+    const LEAST_TIME: Duration = Duration::from_millis(250);
+    contenders.iter_mut().try_for_each(|warm_up| warm_up())?;
+    let (mut times, begin) = ([const { Vec::new() }; N], Instant::now());
+    while times[0].len() < LEAST_ROUNDS || begin.elapsed() < LEAST_TIME {
+        for (contender, times) in contenders.iter_mut().zip(&mut times) {
+            let start = Instant::now();
+            contender()?;
+            times.push(start.elapsed().as_secs_f64());
+        }
+    }
+    Ok(times.map(median))
+}
+
+/// Runs a script of `tests/peers`, whose last line of output is JSON.
+fn python(script: &str, arguments: &[&std::ffi::OsStr]) -> Result<serde_json::Value> {
+    let script = workspace::root().join("tests/peers").join(script);
+    let output = Command::new("python3").arg(script).args(arguments).read()?;
+    Ok(serde_json::from_str(output.lines().last().unwrap_or(""))?)
+}
+
+fn number(value: &serde_json::Value) -> Result<f64> {
+    value.as_f64().with_context(|| format!("{value} is not a number"))
+}
