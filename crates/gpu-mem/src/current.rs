@@ -180,19 +180,24 @@ pub fn allocate(bytes: usize, stream: &Stream) -> Result<Allocation> {
     if let Some(slot) = SLOTS.get(device.ordinal())
         && !slot.is_replaced.load(Ordering::Acquire)
         && let Some(pool) = slot.default_pool.get()
+        && let Some(allocation) = pool.try_allocate(bytes, stream.slot())
     {
-        return pool.allocate(bytes, stream);
+        return Ok(allocation);
     }
-    allocate_elsewhere(bytes, stream)
+    let mut allocation = None;
+    allocate_elsewhere(bytes, stream, &mut allocation)?;
+    Ok(allocation.unwrap_or_else(|| Allocation::empty(&device)))
 }
 
+/// Its result goes through `out` so that the path above keeps its own in registers.
 #[inline(never)]
 #[track_caller]
-fn allocate_elsewhere(bytes: usize, stream: &Stream) -> Result<Allocation> {
+fn allocate_elsewhere(bytes: usize, stream: &Stream, out: &mut Option<Allocation>) -> Result<()> {
     let device = stream.device();
-    match &*entry_of(&SLOTS, &device)?.current.load() {
-        _ if bytes == 0 => Ok(Allocation::empty(&device)),
-        Some(resource) => resource.allocate(bytes, stream),
-        None => default_pool(&device)?.allocate(bytes, stream),
-    }
+    *out = match &*entry_of(&SLOTS, &device)?.current.load() {
+        _ if bytes == 0 => None,
+        Some(resource) => Some(resource.allocate(bytes, stream)?),
+        None => Some(default_pool(&device)?.allocate(bytes, stream)?),
+    };
+    Ok(())
 }

@@ -171,7 +171,7 @@ entry_points!(
     }
 
     fn cuStreamGetId(sim: &mut Sim, stream: usize, id: &mut usize) -> Status {
-        give(id, sim.resolve(stream)?)
+        give(id, sim.end_of(stream)?.stream)
     }
 
     fn cuStreamGetPriority(sim: &mut Sim, stream: usize, priority: &mut i32) -> Status {

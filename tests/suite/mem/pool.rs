@@ -1,6 +1,6 @@
 use std::sync::OnceLock;
 
-use gpu_core::{Device, DeviceGuard};
+use gpu_core::{Device, DeviceGuard, Stream};
 use gpu_mem::resource::{Plain, Retrying};
 use gpu_mem::{Allocation, BlockState, Buffer, OutOfMemory, Pool, Resource};
 use test_kit::{TestResult, sim, tests};
@@ -19,6 +19,7 @@ tests! {
         a_cpu_far_ahead_keeps_the_pool_bounded,
         many_streams_with_little_reserve_little,
         a_snapshot_tiles_the_pool,
+        holes_are_gathered_under_running_work,
         a_static_pool_lets_the_process_exit,
         a_callback_under_the_pool_cannot_deadlock,
     ],
@@ -29,7 +30,7 @@ tests! {
         without_virtual_memory_no_block_spans_two_chunks,
         a_full_device_is_recovered_from,
     ],
-    [Gpu, WholeGpu, NoSanitizer] => [a_real_device_fills_and_empties],
+    [Gpu, WholeGpu, NoSanitizer] => [a_real_device_fills_and_empties, growing_and_moving_pages_wait_for_no_kernel],
     [TwoDevices] => [a_buffer_is_freed_on_its_own_device],
 }
 
@@ -134,6 +135,48 @@ fn many_streams_with_little_reserve_little() -> TestResult {
     let pool = Pool::new(&device)?;
     let _held = streams.each_ref().map(|stream| filled(&pool, 1024, 0, stream).unwrap());
     assert!(pool.pool_size() <= 8 * MIB, "{}", pool.pool_size());
+    Ok(())
+}
+
+/// Leaves holes of 16 MiB, each with a read still queued, and asks for one block as large as all.
+fn gather_holes(pool: &Pool, stream: &Stream) -> gpu_mem::Result<[Buffer<u32>; 2]> {
+    let blocks = [1, 2, 3, 4, 5, 6, 7, 8].map(|tag| filled(pool, 16 * MIB, tag, stream).unwrap());
+    let [a, _b, c, _d, e, _f, g, _h] = blocks;
+    let (size, read) = (pool.pool_size(), c.slice(..1)?.to_buffer(stream)?);
+    drop([a, c, e, g]);
+    let large = filled(pool, 64 * MIB, 9, stream)?;
+    assert_eq!(pool.pool_size(), size);
+    Ok([read, large])
+}
+
+fn holes_are_gathered_under_running_work() -> TestResult {
+    let (device, [stream]) = streams()?;
+    let pool = Pool::new(&device)?;
+    hold(&stream)?;
+    let [read, large] = gather_holes(&pool, &stream)?;
+    assert_all(&read, 3, &stream);
+    assert_all(&large, 9, &stream);
+    drop((read, large));
+    assert_eq!((pool.trim()?, pool.pool_size()), (128 * MIB, 0));
+    assert!(!sim::is_loaded() || sim::live("bytes") == 2 << 20);
+    Ok(())
+}
+
+fn growing_and_moving_pages_wait_for_no_kernel() -> TestResult {
+    let (device, [stream, busy]) = streams()?;
+    let pool = Pool::new(&device)?;
+    gather_holes(&pool, &stream)?;
+    stream.synchronize()?;
+    hold_for(&busy, 3_000_000)?;
+    let _grown = pool.allocate(128 * MIB, &stream)?;
+    assert!(!busy.is_done()?, "growing waited");
+    // This also unmaps where the first pages were.
+    let mut blocks =
+        Vec::from_iter((0..16).map(|_| Some(pool.allocate(16 * MIB, &stream).unwrap())));
+    blocks.iter_mut().step_by(2).for_each(|block| *block = None);
+    let size = pool.pool_size();
+    pool.allocate(96 * MIB, &stream)?;
+    assert_eq!((pool.pool_size(), busy.is_done()?), (size, false));
     Ok(())
 }
 

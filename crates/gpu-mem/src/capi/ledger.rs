@@ -20,6 +20,7 @@ use crate::{Allocation, Pool};
 const MAX_STREAMS: usize = 4096;
 /// Stands for the legacy default stream's id, to save asking.
 const LEGACY: u64 = u64::MAX;
+const CAPTURED: u64 = 1 << 63;
 
 pub(super) struct Ledger {
     device: Device,
@@ -103,9 +104,13 @@ impl Ledger {
         }
         // SAFETY: the stream is the caller's promise, and the pointer is to a local.
         let ask = || unsafe {
+            // Asking a captured stream for its id ruins the capture, so its handle stands in.
+            if is_being_captured(stream)? {
+                return Ok((CAPTURED | stream.0 as u64, true));
+            }
             let mut id = 0;
             api::cuStreamGetId(stream, &mut id)?;
-            Ok((id, is_being_captured(stream)?))
+            Ok((id, false))
         };
         let ask_with_context = || DeviceGuard::new(&self.device).and_then(|_current| ask());
         if stream == Handle::PER_THREAD_STREAM {

@@ -185,7 +185,7 @@ impl Lease {
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
-        self.end(|state| state.heap.free(self.block));
+        self.end(|state| state.heap.free_lazily(self.block));
     }
 }
 

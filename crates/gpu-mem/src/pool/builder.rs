@@ -82,6 +82,7 @@ impl PoolBuilder {
                 backing,
                 members: Default::default(),
                 peak_live: 0,
+                credit: super::compact::Credit::new(),
                 peers: Vec::new(),
             }),
             holder: Mutex::new(None),

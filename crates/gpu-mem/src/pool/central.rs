@@ -13,6 +13,7 @@ use gpu_core::{Device, Error, ErrorKind, Result, fail};
 use super::Shared;
 use super::arena::{Arena, all_done};
 use super::backing::Backing;
+use super::compact::Credit;
 use super::heap::{BlockId, Heap, UNIT};
 use super::spare::{Spare, SpareRange, len};
 
@@ -26,6 +27,7 @@ pub(super) struct Central {
     pub members: BTreeMap<usize, Member>,
     /// The most live bytes that a miss has seen, its own request included.
     pub peak_live: u64,
+    pub credit: Credit,
     pub peers: Vec<Device>,
 }
 
@@ -107,6 +109,7 @@ impl<'a> Locked<'a> {
     ) {
         let has_ended = timeline.has_ended();
         let mut state = arena.lock();
+        state.heap.merge_recent();
         let mut blocks = pick(&state.heap);
         blocks.extend(state.heap.edges());
         blocks.sort_unstable();
@@ -157,6 +160,7 @@ impl<'a> Locked<'a> {
     /// Gives the idle whole pages back, and says how many bytes that was.
     pub(super) fn release_idle_pages(&mut self) -> Result<u64> {
         let Central { spare, backing, .. } = &mut *self.central;
+        backing.settle()?;
         let idle = spare.iter().filter(|spare| spare.fence.seen_done());
         let idle: Vec<Range<u64>> = idle.map(|spare| spare.range.clone()).collect();
         let mut released = 0;

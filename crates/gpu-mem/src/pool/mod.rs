@@ -7,6 +7,7 @@ mod arena;
 mod backing;
 mod builder;
 mod central;
+mod compact;
 mod heap;
 mod refill;
 mod snapshot;
@@ -110,7 +111,7 @@ impl Pool {
     pub fn trim(&self) -> Result<usize> {
         let mut locked = self.shared.lock()?;
         locked.reclaim(true)?;
-        locked.central.peak_live = 0;
+        (locked.central.peak_live, locked.central.credit) = (0, compact::Credit::new());
         Ok(locked.release_idle_pages()? as usize)
     }
 
@@ -130,14 +131,18 @@ impl Pool {
         match self.try_allocate(bytes, slot) {
             Some(allocation) => Ok(allocation),
             None if bytes == 0 => Ok(Allocation::empty(&self.shared.device)),
-            None => refill::allocate(&self.shared, requester()?, bytes),
+            None => Ok(*refill::allocate(&self.shared, requester()?, bytes)?),
         }
     }
 
     /// The hot path: a block from the arena with this slot, if it has one.
     #[inline]
     pub(crate) fn try_allocate(&self, bytes: usize, slot: usize) -> Option<Allocation> {
-        let size = bytes.checked_next_multiple_of(ALIGNMENT).filter(|size| *size > 0)? as u64;
+        // Both no bytes and too many wrap to 0.
+        let size = (bytes.wrapping_add(ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT) as u64;
+        if size == 0 {
+            return None;
+        }
         self.shared.arenas.get(slot)?.lease(bytes, size, |heap| heap.allocate(size))
     }
 }

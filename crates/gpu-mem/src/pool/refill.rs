@@ -1,7 +1,7 @@
 //! What a pool does when a stream's own free blocks do not fit a request.
 //!
 //! In order: use memory whose work is done; grow, or past an allowance make the stream wait for
-//! busy memory; and last, block to gather all free pages and map them again as one range.
+//! busy memory, or move free pages together; and last, block to gather all free pages and map them again as one range.
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
@@ -52,12 +52,13 @@ macro_rules! attempt {
     };
 }
 
+/// The result is boxed so that the hot path, which joins this one, keeps its own in registers.
 #[cold]
 pub(super) fn allocate(
     pool: &Arc<Shared>,
     requester: Requester<'_>,
     bytes: usize,
-) -> Result<Allocation> {
+) -> Result<Box<Allocation>> {
     let size = crate::align_size(bytes)? as u64;
     let timeline = requester.timeline;
     if timeline.device() != pool.device {
@@ -77,7 +78,11 @@ pub(super) fn allocate(
     let mut miss = Miss { locked, arena, requester, bytes, size };
     loop {
         match miss.serve() {
-            Ok(Some(allocation)) => return Ok(allocation),
+            Ok(Some(allocation)) => {
+                miss.locked.central.peak_live =
+                    miss.locked.central.peak_live.max(miss.locked.live_bytes());
+                return Ok(Box::new(allocation));
+            }
             // Another thread on this stream has taken part of what we counted on.
             Ok(None) => {}
             Err(cause) if cause.kind() == ErrorKind::OutOfMemory => {
@@ -88,7 +93,7 @@ pub(super) fn allocate(
     }
 }
 
-impl Miss<'_> {
+impl<'a> Miss<'a> {
     fn serve(&mut self) -> Attempt {
         let wanted = self.locked.live_bytes().saturating_add(self.size);
         if wanted > self.locked.pool.limit {
@@ -104,11 +109,11 @@ impl Miss<'_> {
         if self.locked.reserved_bytes() + self.size > peak + allowance {
             attempt!(self.use_busy());
         }
-        let grown = match self.grow() {
+        attempt!(self.compact(peak));
+        match self.grow() {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => self.recover(),
             grown => grown,
-        };
-        grown.inspect(|_| self.locked.central.peak_live = peak)
+        }
     }
 
     fn recover(&mut self) -> Attempt {
@@ -169,6 +174,7 @@ impl Miss<'_> {
     fn adopt(&mut self, window: Option<Range<u64>>) -> Option<Allocation> {
         let ranges = window.map(|window| self.locked.central.spare.take(&window));
         self.arena.lease(self.bytes, self.size, |heap| {
+            heap.merge_recent();
             ranges.into_iter().flatten().for_each(|range| heap.add(range));
             heap.allocate_thoroughly(self.size)
         })
@@ -184,7 +190,7 @@ impl Miss<'_> {
 
     /// Makes the stream, not the host, wait for memory that other streams still use.
     fn use_busy(&mut self) -> Attempt {
-        let Some(stream) = self.requester.stream.filter(|_| !self.requester.is_capturing) else {
+        let Some(stream) = self.waitable_stream() else {
             return Ok(None);
         };
         let wait = |fence: &Fence| stream.submit(|submission| submission.wait(fence));
@@ -213,16 +219,38 @@ impl Miss<'_> {
         Ok(self.adopt(Some(window)))
     }
 
-    /// Maps what the longest run at the end of the mapped memory lacks.
-    fn grow(&mut self) -> Attempt {
-        let backing = &self.locked.central.backing;
+    /// The longest ready run that pages can be added to, and the bytes that it lacks.
+    fn run_to_extend(&self) -> (Option<Range<u64>>, u64) {
         let lacking = |run: &Range<u64>| self.size.saturating_sub(len(run));
-        let runs = self.ready_runs().into_iter();
-        match runs.filter(|run| backing.can_extend(run.end, lacking(run))).max_by_key(len) {
-            Some(run) if lacking(&run) == 0 => {}
-            Some(run) => self.locked.grow(Some(run.end), lacking(&run))?,
-            None => self.locked.grow(None, self.size)?,
+        let has_room =
+            |run: &Range<u64>| self.locked.central.backing.can_extend(run.end, lacking(run));
+        let run = self.ready_runs().into_iter().filter(has_room).max_by_key(len);
+        let lacking = run.as_ref().map_or(self.size, lacking);
+        (run, lacking)
+    }
+
+    /// Moves free pages to one place, if growing would leave too many of them at this peak.
+    fn compact(&mut self, peak: u64) -> Attempt {
+        let (run, lacking) = self.run_to_extend();
+        match self.waitable_stream().filter(|_| self.locked.should_compact(lacking, peak)) {
+            Some(stream) => {
+                let requester = (stream, self.requester.timeline.id());
+                self.locked.compact(self.arena, requester, run.as_ref(), lacking)?;
+                self.use_ready()
+            }
+            None => Ok(None),
+        }
+    }
+
+    fn grow(&mut self) -> Attempt {
+        let (run, lacking) = self.run_to_extend();
+        if lacking > 0 {
+            self.locked.grow(run.map(|run| run.end), lacking)?;
         }
         self.use_ready()
+    }
+
+    fn waitable_stream(&self) -> Option<&'a Stream> {
+        self.requester.stream.filter(|_| !self.requester.is_capturing)
     }
 }

@@ -100,7 +100,8 @@ impl Locked<'_> {
         let spare = self.central.spare.iter();
         let mut blocks: Vec<_> = spare.map(|it| block(&it.range, BlockState::Free, None)).collect();
         for (arena, member) in self.members() {
-            let arena = arena.lock();
+            let mut arena = arena.lock();
+            arena.heap.merge_recent();
             let deferred: HashSet<_> = arena.deferred.iter().map(|it| it.block).collect();
             blocks.extend(arena.heap.blocks().map(|(id, is_free)| {
                 let state = match is_free {
@@ -118,7 +119,8 @@ impl Locked<'_> {
     pub(super) fn out_of_memory(&self, requested: usize, cause: Error) -> Error {
         let mut free: Vec<_> = self.central.spare.iter().map(|it| it.range.clone()).collect();
         for (arena, _) in self.members() {
-            let heap = &arena.lock().heap;
+            let heap = &mut arena.lock().heap;
+            heap.merge_recent();
             free.extend(heap.free_blocks(UNIT).map(|block| heap.range(block)));
         }
         let details = OutOfMemory {

@@ -30,6 +30,16 @@ pub(super) trait Backing: Send {
     /// Gives back one whole page or chunk inside `idle`, which no work uses, if there is any.
     fn release_one(&mut self, idle: &Range<u64>) -> Result<Option<Range<u64>>>;
 
+    /// Blocks until a page that is released really goes back.
+    fn settle(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Itself, if its memory can be moved.
+    fn as_pages(&mut self) -> Option<&mut Pages> {
+        None
+    }
+
     /// Lets `peer` reach all memory, present and future.
     fn grant(&mut self, peer: &Device) -> Result<()>;
 

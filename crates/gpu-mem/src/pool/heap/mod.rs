@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod bins;
+mod recent;
 #[cfg(test)]
 mod tests;
 
@@ -52,6 +53,9 @@ pub(super) struct Heap {
     nodes: Vec<Node>,
     /// Nodes to reuse, linked by `next_free`.
     unused: BlockId,
+    recent: [recent::Shelf; recent::SHELVES],
+    /// A bit for each shelf that may have a block.
+    stocked: u64,
     occupied: BinSet,
     heads: Box<[BlockId; BIN_COUNT]>,
     /// By offset.
@@ -73,6 +77,8 @@ impl Heap {
         Self {
             nodes: vec![Node { above: 1, ..nil }, Node { size: u64::MAX, bin: GAP, ..nil }],
             unused: NIL,
+            recent: [recent::Shelf::default(); _],
+            stocked: 0,
             occupied: BinSet::new(),
             heads: Box::new([NIL; BIN_COUNT]),
             gaps: BTreeMap::from([(0, 1)]),
@@ -80,11 +86,11 @@ impl Heap {
         }
     }
 
-    /// A block of `size` bytes and its offset. It may overlook one that is under 2% larger.
+    /// A block of `size` bytes and its offset. It may overlook one that is under 2% larger, or
+    /// that was freed lazily.
     #[inline]
     pub(super) fn allocate(&mut self, size: u64) -> Option<(BlockId, u64)> {
-        let id = self.good_fit(size)?;
-        Some(self.carve(id, size))
+        self.take_recent(size).or_else(|| self.good_fit(size).map(|id| self.carve(id, size)))
     }
 
     /// As [`allocate`](Self::allocate), but it overlooks nothing.

@@ -47,8 +47,12 @@ fn step(heap: &mut Heap, model: &mut Model, (action, pick, units): (u8, usize, u
     let size = units * UNIT;
     let (free, absent) = (model.runs(Cell::Free), model.runs(Cell::Absent));
     let best = free.iter().map(|run| run.end - run.start).filter(|len| *len >= size).min();
+    if !(3..=6).contains(&action) {
+        heap.merge_recent();
+        assert_same(heap, model);
+    }
     match action {
-        0..=3 => match heap.allocate_thoroughly(size) {
+        0..=2 => match heap.allocate_thoroughly(size) {
             Some((id, offset)) => {
                 let run = free.iter().find(|run| run.start == offset).expect("a run's low end");
                 let overlooked = bin_of(best.unwrap()) == bin_of(size);
@@ -58,9 +62,15 @@ fn step(heap: &mut Heap, model: &mut Model, (action, pick, units): (u8, usize, u
             }
             None => assert_eq!(best, None),
         },
+        3 => {
+            if let Some((id, offset)) = heap.allocate(size) {
+                model.change(&(offset..offset + size), Cell::Free, Cell::Live);
+                model.live.push((id, offset..offset + size));
+            }
+        }
         4..=6 if !model.live.is_empty() => {
             let (id, range) = model.live.swap_remove(pick % model.live.len());
-            assert_eq!(heap.free(id), range.end - range.start);
+            assert_eq!(heap.free_lazily(id), range.end - range.start);
             model.change(&range, Cell::Live, Cell::Free);
         }
         7 | 8 if !absent.is_empty() => {
@@ -108,8 +118,9 @@ proptest! {
         let mut model = Model { cells: vec![Cell::Absent; UNITS], live: Vec::new() };
         for one in steps {
             step(&mut heap, &mut model, one);
-            assert_same(&heap, &model);
         }
+        heap.merge_recent();
+        assert_same(&heap, &model);
     }
 
     #[test]

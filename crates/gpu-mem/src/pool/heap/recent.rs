@@ -1,0 +1,74 @@
+//! Small blocks that were freed lately and are not merged yet, by exact size.
+//!
+//! Programs ask for the same few sizes over and over, and skipping the merge and the split that
+//! would undo it halves their cost.
+
+use super::{BlockId, Heap, NIL, UNIT};
+
+/// Larger blocks are merged at once: kept apart, they would make the heap grow.
+const LARGEST: u64 = 32 << 10;
+/// A block above this size is placed as if nothing had been put off.
+const PLACED_EXACTLY: u64 = 1 << 20;
+const DEPTH: u32 = 8;
+pub(super) const SHELVES: usize = 64;
+
+/// Blocks of one size, linked by `next_free`. The rest of the heap takes them for live.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Shelf {
+    size: u64,
+    top: BlockId,
+    depth: u32,
+}
+
+#[inline]
+fn shelf_of(size: u64) -> usize {
+    // Fibonacci hashing, since many sizes are powers of two.
+    ((size / UNIT).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SHELVES.ilog2())) as usize
+}
+
+impl Heap {
+    #[inline]
+    pub(super) fn take_recent(&mut self, size: u64) -> Option<(BlockId, u64)> {
+        let shelf = &mut self.recent[shelf_of(size)];
+        if shelf.size != size || shelf.top == NIL {
+            if self.stocked != 0 && size > PLACED_EXACTLY {
+                self.merge_recent();
+            }
+            return None;
+        }
+        let node = &self.nodes[shelf.top as usize];
+        shelf.depth -= 1;
+        Some((std::mem::replace(&mut shelf.top, node.next_free), node.offset))
+    }
+
+    /// Frees a live block, perhaps without merging it yet, and gives its size.
+    #[inline]
+    pub(in crate::pool) fn free_lazily(&mut self, id: BlockId) -> u64 {
+        let node = &mut self.nodes[id as usize];
+        let shelf = &mut self.recent[shelf_of(node.size)];
+        if node.size > LARGEST
+            || (shelf.top != NIL && (shelf.size != node.size || shelf.depth == DEPTH))
+        {
+            return self.free(id);
+        }
+        node.next_free = std::mem::replace(&mut shelf.top, id);
+        shelf.size = node.size;
+        shelf.depth += 1;
+        self.stocked |= 1 << shelf_of(node.size);
+        node.size
+    }
+
+    /// Merges what `free_lazily` has put off. Only then are those blocks listed as free.
+    pub(in crate::pool) fn merge_recent(&mut self) {
+        while self.stocked != 0 {
+            let index = self.stocked.trailing_zeros() as usize;
+            self.stocked &= self.stocked - 1;
+            let mut id = std::mem::take(&mut self.recent[index]).top;
+            while id != NIL {
+                let next = self.node(id).next_free;
+                self.free(id);
+                id = next;
+            }
+        }
+    }
+}
