@@ -1,6 +1,7 @@
 """Trains a small language model on batches of varying length that a side stream prepares.
 
-Prints JSON: every loss, the epochs' seconds, and the peaks of live and reserved bytes.
+Runs an epoch for each line of input, and prints its seconds. At the end of the input it prints
+JSON: every loss, and the peaks of live and reserved bytes.
 """
 
 import argparse
@@ -57,12 +58,13 @@ def main() -> None:
         model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY))
     optimizer, side = torch.optim.AdamW(model.parameters(), lr=1e-4), torch.cuda.Stream()
 
-    losses, seconds = [], []
-    for _ in range(5):
+    losses = []
+    print(0, flush=True)
+    for _ in sys.stdin:
         start = time.perf_counter()
         losses += train_epoch(model, optimizer, batches, side)
         torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
+        print(time.perf_counter() - start, flush=True)
 
     if folder:
         peaks = gpu_mem.statistics()
@@ -72,8 +74,7 @@ def main() -> None:
             "peak_live_bytes": stats["requested_bytes.all.peak"],
             "peak_reserved_bytes": stats["reserved_bytes.all.peak"],
         }
-    times = {"first_epoch": seconds[:1], "later_epochs": seconds[1:]}
-    print(json.dumps({"losses": [loss.item() for loss in losses], **times, **peaks}))
+    print(json.dumps({"losses": [loss.item() for loss in losses], **peaks}))
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ impl Drop for DeviceGuard {
 /// that any thread has begun in a stricter mode.
 #[derive(Debug)]
 pub struct RelaxedCapture {
-    previous_mode: u32,
+    _mode: RelaxedMode,
     _current: DeviceGuard,
 }
 
@@ -62,14 +62,26 @@ impl RelaxedCapture {
     /// Lasts until dropped.
     pub fn enter(device: &Device) -> Result<Self> {
         let current = DeviceGuard::new(device)?;
-        let mut mode = CAPTURE_MODE_RELAXED;
-        // SAFETY: the pointer is to a local.
-        unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) }?;
-        Ok(Self { previous_mode: mode, _current: current })
+        Ok(Self { _mode: RelaxedMode::enter()?, _current: current })
     }
 }
 
-impl Drop for RelaxedCapture {
+/// A [`RelaxedCapture`] for where the device is current already.
+#[derive(Debug)]
+pub(crate) struct RelaxedMode {
+    previous_mode: u32,
+}
+
+impl RelaxedMode {
+    pub(crate) fn enter() -> Result<Self> {
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) }?;
+        Ok(Self { previous_mode: mode })
+    }
+}
+
+impl Drop for RelaxedMode {
     fn drop(&mut self) {
         // SAFETY: the pointer is to a mode that the driver gave us.
         let restored = unsafe { api::cuThreadExchangeStreamCaptureMode(&mut self.previous_mode) };

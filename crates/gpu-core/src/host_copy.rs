@@ -7,6 +7,7 @@ use std::any::type_name;
 use std::mem::{ManuallyDrop, MaybeUninit};
 
 use crate::driver::api;
+use crate::guard::RelaxedMode;
 use crate::{DeviceCopy, DevicePtr, Result, Stream, Submission, fail};
 
 /// Copies `bytes` to the address that `declare` gives, and waits.
@@ -54,7 +55,8 @@ unsafe fn copy<'a>(
         unsafe {
             api::cuMemcpyAsync(to, from, len, stream.handle())
                 .map_err(|failure| failure.context(format!("copying {len} bytes")))?;
-            let _relaxed = crate::guard::RelaxedCapture::enter(&stream.device());
+            submission.close_claims();
+            let _relaxed = RelaxedMode::enter();
             Ok(api::cuStreamSynchronize(stream.handle())?)
         }
     })

@@ -124,7 +124,9 @@ impl Stream {
     /// handle is never touched again; buffers may outlive both.
     ///
     /// # Safety
-    /// `raw` is a stream, and is not destroyed while the result or a clone of it lives.
+    /// `raw` is a stream, and is not destroyed while the result or a clone of it lives. If its
+    /// owner captures it, the memory and kernels that are used meanwhile outlive that graph's
+    /// launches, and ordering those launches with other uses is up to you.
     ///
     /// # Errors
     /// [`WrongDevice`](crate::ErrorKind::WrongDevice) unless it is of `device`'s primary context.

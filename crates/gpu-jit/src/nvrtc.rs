@@ -43,22 +43,18 @@ pub(crate) fn compile(
     let (source, names) =
         (text(source)?, names.iter().map(|it| text(it)).collect::<Result<Vec<_>>>()?);
     let include = format!("-I{}", toolkit.root().join("include").display());
-    let options = [
-        text(&format!("-arch={arch}"))?,
-        text(&include)?,
-        text(&format!("{include}/cccl"))?,
-        text("--no-source-include")?,
-    ];
+    let options =
+        [text(&format!("-arch={arch}"))?, text(&include)?, text(&format!("{include}/cccl"))?];
     let options = options.each_ref().map(|option| option.as_ptr());
     let mut program: Raw = std::ptr::null_mut();
     call!(nvrtcCreateProgram(&mut program => *mut Raw, source.as_ptr() => *const c_char,
-        c"program.cu".as_ptr() => *const c_char, 0 => i32, 0 => usize, 0 => usize))?;
+        c"/dev/null/program.cu".as_ptr() => *const c_char, 0 => i32, 0 => usize, 0 => usize))?;
     let build = || {
         for name in &names {
             call!(nvrtcAddNameExpression(program => Raw, name.as_ptr() => *const c_char))?;
         }
         let mut size = 0;
-        if call!(nvrtcCompileProgram(program => Raw, 4 => i32, options.as_ptr() => *const *const c_char)).is_err() {
+        if call!(nvrtcCompileProgram(program => Raw, 3 => i32, options.as_ptr() => *const *const c_char)).is_err() {
             call!(nvrtcGetProgramLogSize(program => Raw, &mut size => *mut usize))?;
             let mut log = vec![0; size];
             call!(nvrtcGetProgramLog(program => Raw, log.as_mut_ptr() => *mut u8))?;

@@ -17,8 +17,10 @@ extern "C" {
 typedef struct CUstream_st *gpu_mem_stream;
 
 /* Allocates for work queued on `stream` from now on, aligned to 256 bytes.
- * Returns NULL on failure, and for a size of 0. Blocks only before it would run out of memory.
- * Memory allocated while `stream` is being captured serves only that graph until it is destroyed. */
+ * Returns NULL on failure, and for a size of 0.
+ * It trims, and so blocks, before it would run out of memory, and once for every 4096 new streams.
+ * Memory allocated while `stream` is being captured serves only that graph, until the first trim
+ * after the graph is destroyed. */
 void *gpu_mem_malloc(size_t size, int device, gpu_mem_stream stream);
 
 /* Frees after the work queued so far on `stream`, on the stream that it was allocated on, and on

@@ -8,7 +8,7 @@ use gpu_core::{
     Device, DeviceMemory, DeviceMemoryMut, DevicePtr, Result, Stream, Submission, fail,
 };
 
-use crate::pool::Lease;
+use crate::pool::{Lease, PooledBlock};
 
 /// Where memory lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -98,7 +98,7 @@ impl Allocation {
     ///
     /// # Safety
     /// `ptr` is aligned to [`ALIGNMENT`](crate::ALIGNMENT) and names `size` bytes of that `kind`
-    /// on `stream`'s device. Work queued on `stream` from now on may use them, nothing else does,
+    /// on `stream`'s device, which its enabled peers can reach. Work queued on `stream` from now on may use them, nothing else does,
     /// and they stay valid until `release` has run and its pending work is done.
     pub unsafe fn from_raw_parts(
         ptr: DevicePtr,
@@ -118,7 +118,7 @@ impl Allocation {
     }
 
     #[inline]
-    pub(crate) fn pooled(address: u64, size: usize, lease: Lease) -> Self {
+    pub(crate) fn pooled(PooledBlock { address, size, lease }: PooledBlock) -> Self {
         Self::new(address, size, Owner::Pool(lease))
     }
 

@@ -180,9 +180,9 @@ pub fn allocate(bytes: usize, stream: &Stream) -> Result<Allocation> {
     if let Some(slot) = SLOTS.get(device.ordinal())
         && !slot.is_replaced.load(Ordering::Acquire)
         && let Some(pool) = slot.default_pool.get()
-        && let Some(allocation) = pool.try_allocate(bytes, stream.slot())
+        && let Some(block) = pool.try_allocate(bytes, stream.slot())
     {
-        return Ok(allocation);
+        return Ok(Allocation::pooled(block));
     }
     let mut allocation = None;
     allocate_elsewhere(bytes, stream, &mut allocation)?;

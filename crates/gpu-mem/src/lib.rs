@@ -8,9 +8,9 @@ mod capi;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
 mod current;
-pub mod log;
 mod pool;
 pub mod resource;
+pub mod rmm_log;
 mod transfer;
 
 pub use align::{ALIGNMENT, align_size, align_size_to};

@@ -12,6 +12,7 @@ use crate::support::{assert_all, compile, hold, streams};
 
 tests! {
     [Gpu, Toolkit] => [their_slices_work_in_our_launches, our_buffers_work_in_their_launches],
+    [Gpu] => [their_graph_cannot_take_our_buffers],
     [Gpu, Library("libcublas.so.13")] => [our_buffers_work_in_cublas],
 }
 
@@ -59,6 +60,15 @@ fn our_buffers_work_in_their_launches() -> TestResult {
             .map_err(Error::other)
     })?;
     assert_all(&output, 2, &ours);
+    Ok(())
+}
+
+fn their_graph_cannot_take_our_buffers() -> TestResult {
+    let theirs = CudaContext::new(0)?.new_stream()?;
+    let bridge = Bridge::new(&theirs)?;
+    theirs
+        .begin_capture(cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+    crate::assert_fails!(Buffer::<u32>::zeroed(1, bridge.stream()), Capturing);
     Ok(())
 }
 

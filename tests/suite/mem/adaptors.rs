@@ -1,7 +1,7 @@
 use std::sync::{Arc, Mutex};
 
-use gpu_mem::log::{self, Action};
 use gpu_mem::resource::{Aligned, Limiting, Logging, Retrying, Statistics, Tracking};
+use gpu_mem::rmm_log::{self, Action};
 use gpu_mem::{Buffer, Pool, Resource, override_resource, to_device};
 use test_kit::{TestResult, tests};
 
@@ -98,7 +98,7 @@ fn a_log_reads_back() -> TestResult {
         text.starts_with("Thread,Time,Action,Pointer,Size,Stream\n")
             && text.contains(",allocate failure,(nil),77,")
     );
-    let records = log::read(text.as_bytes())?
+    let records = rmm_log::read(text.as_bytes())?
         .into_iter()
         .map(|it| (it.action, it.pointer, it.size, it.stream));
     let expected = [

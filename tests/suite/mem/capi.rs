@@ -14,8 +14,9 @@ tests! {
         statistics_follow_allocations,
         a_destroyed_streams_memory_comes_back_by_a_trim,
         other_users_delay_reuse,
+        a_block_that_outlives_a_trim_serves_its_stream_again,
     ],
-    [Sim] => [running_out_takes_back_what_other_streams_hold],
+    [Sim] => [running_out_takes_back_what_other_streams_hold, dead_streams_are_forgotten],
     [Capi] => [the_header_is_c_and_the_library_exports_it],
     [Gpu, Capi, Python("torch"), NoSanitizer] => [torch_runs_on_the_pool],
     [Gpu, Capi, Python("cupy"), NoSanitizer] => [cupy_runs_on_the_pool],
@@ -113,6 +114,25 @@ fn a_destroyed_streams_memory_comes_back_by_a_trim() -> TestResult {
     drop(copy);
     gpu_mem_trim(0);
     assert_eq!(gpu_mem_statistic(0, 2), 0);
+    Ok(())
+}
+
+fn a_block_that_outlives_a_trim_serves_its_stream_again() -> TestResult {
+    let stream = ForeignStream::new(&Device::new(0)?)?;
+    let ptr = malloc_filled(16 * MIB, 1, stream.0)?;
+    gpu_mem_trim(0);
+    gpu_mem_free(ptr, 0, 0, stream.0);
+    assert_eq!(malloc_filled(16 * MIB, 2, stream.0)?, ptr);
+    Ok(())
+}
+
+fn dead_streams_are_forgotten() -> TestResult {
+    let device = Device::new(0)?;
+    for _ in 0..4200 {
+        let stream = ForeignStream::new(&device)?;
+        gpu_mem_free(gpu_mem_malloc(1, 0, stream.0), 1, 0, stream.0);
+    }
+    assert!(last_error().is_empty() && gpu_mem_statistic(0, 2) <= 8 * MIB);
     Ok(())
 }
 

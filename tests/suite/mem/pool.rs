@@ -47,10 +47,10 @@ fn sizes_are_kept_to() -> TestResult {
     let small = filled(&pool, 1000, 1, &stream)?;
     drop(filled(&pool, 21 * MIB - 1024, 2, &stream)?);
     assert_eq!((pool.pool_size(), pool.live_bytes()), (21 * MIB, 1024));
-    assert_eq!(pool.trim()?, 13 * MIB);
+    assert_eq!(pool.trim()?, 19 * MIB);
     assert_all(&small, 1, &stream);
     drop(small);
-    assert_eq!((pool.trim()?, pool.pool_size(), pool.peak_pool_size()), (8 * MIB, 0, 21 * MIB));
+    assert_eq!((pool.trim()?, pool.pool_size(), pool.peak_pool_size()), (2 * MIB, 0, 21 * MIB));
     Ok(())
 }
 
@@ -158,7 +158,8 @@ fn holes_are_gathered_under_running_work() -> TestResult {
     assert_all(&large, 9, &stream);
     drop((read, large));
     assert_eq!((pool.trim()?, pool.pool_size()), (128 * MIB, 0));
-    assert!(!sim::is_loaded() || sim::live("bytes") == 2 << 20);
+    // A page that were still mapped at its old address would not have gone back.
+    assert!(!sim::is_loaded() || device.memory_info()?.free == device.total_memory() - 2 * MIB);
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use gpu_mem::log::{Action, Record};
+use gpu_mem::rmm_log::{Action, Record};
 
 const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";
 const MAX_UNPACKED_SIZE: usize = 4 << 30;
@@ -51,11 +51,11 @@ impl Trace {
         let read = || {
             let mut input = BufReader::new(File::open(path)?);
             if !input.fill_buf()?.starts_with(XZ_MAGIC) {
-                return Self::new(&gpu_mem::log::read(input)?);
+                return Self::new(&gpu_mem::rmm_log::read(input)?);
             }
             let mut unpacked = Capped(Vec::new());
             lzma_rs::xz_decompress(&mut input, &mut unpacked)?;
-            Self::new(&gpu_mem::log::read(&unpacked.0[..])?)
+            Self::new(&gpu_mem::rmm_log::read(&unpacked.0[..])?)
         };
         read().with_context(|| path.display().to_string())
     }

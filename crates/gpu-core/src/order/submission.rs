@@ -134,6 +134,15 @@ impl<'a> Submission<'a> {
             timeline.add_to_capture(CapturedUse { usage, range, access });
             return Ok(());
         }
+        // Capturing the other kinds of stream takes `unsafe`, and whoever does so answers for it.
+        let is_vouched =
+            matches!(self.stream.origin(), Origin::Created | Origin::Borrowed { _owner: None });
+        if self.mode == Mode::ForeignCapture && !is_vouched {
+            fail!(
+                Capturing,
+                "another library's graph cannot keep this memory alive; use `Stream::capture`"
+            );
+        }
         let claim = Claim { timeline: timeline.clone(), range, access };
         if home == Some(timeline) && tracker.is_empty() {
             self.claims.push((claim, Record::IfTracked(tracker)));
@@ -170,6 +179,8 @@ impl<'a> Submission<'a> {
         match fence {
             _ if fence.seen_done() => Ok(()),
             Fence::Event(event) if !self.is_capturing() => {
+                // A default stream's handle means the current device's.
+                let _current = DeviceGuard::new(&self.stream.device())?;
                 // SAFETY: the stream and the event are alive.
                 Ok(unsafe {
                     api::cuStreamWaitEvent(self.stream.handle(), Handle(event.as_raw()), 0)
@@ -193,6 +204,28 @@ impl<'a> Submission<'a> {
         self.on_close.push(Box::new(action));
     }
 
+    /// Notes that the work declared so far has been queued.
+    pub(crate) fn close_claims(&mut self) {
+        let per_thread = matches!(self.stream.origin(), Origin::PerThread(_));
+        let mut fence = per_thread.then(|| self.record_fence());
+        // This takes the timeline's lock, as fencing it does. So a thread that begins to track
+        // some memory either fences after our work, or is seen by the loop below.
+        if per_thread || !self.claims.is_empty() {
+            self.stream.timeline().note_queued(fence.clone());
+        }
+        for (claim, record) in self.claims.drain(..) {
+            let (usage, was_opened) = match record {
+                Record::In(usage) => (Some(usage), true),
+                Record::IfTracked(tracker) => (tracker.usage(), false),
+            };
+            if let Some(usage) = usage {
+                usage.close(claim, was_opened, || {
+                    fence.get_or_insert_with(|| self.stream.timeline().fence()).clone()
+                });
+            }
+        }
+    }
+
     fn record_fence(&self) -> Fence {
         let device = self.stream.device();
         let event = (!self.is_capturing()).then(|| {
@@ -207,22 +240,8 @@ impl<'a> Submission<'a> {
 
 impl Drop for Submission<'_> {
     fn drop(&mut self) {
-        let per_thread = matches!(self.stream.origin(), Origin::PerThread(_));
-        let mut fence = per_thread.then(|| self.record_fence());
-        // This takes the timeline's lock, as fencing it does. So a thread that begins to track
-        // some memory either fences after our work, or is seen by the loop below.
-        self.stream.timeline().close_submission(fence.clone());
-        for (claim, record) in std::mem::take(&mut self.claims) {
-            let (usage, was_opened) = match record {
-                Record::In(usage) => (Some(usage), true),
-                Record::IfTracked(tracker) => (tracker.usage(), false),
-            };
-            if let Some(usage) = usage {
-                usage.close(claim, was_opened, || {
-                    fence.get_or_insert_with(|| self.stream.timeline().fence()).clone()
-                });
-            }
-        }
+        self.close_claims();
+        self.stream.timeline().close_submission();
         self.on_close.drain(..).for_each(|action| action());
     }
 }

@@ -183,13 +183,16 @@ impl Timeline {
     }
 
     /// Takes the last fence and lets go of the stream's handle.
-    pub fn end(&self) {
+    pub(crate) fn end(&self) {
         let mut state = lock(&self.0.state);
-        // A detached stream may still be alive, and get more work on the blocks that it has.
-        if !matches!(state.reach, Reach::Detached) {
-            state.reach = Reach::Fenced(self.fence_of(&state, true));
-        }
+        state.reach = Reach::Fenced(self.fence_of(&state, true));
         state.ended = true;
+    }
+
+    /// Lets pools forget a detached timeline once it has no memory. Its stream may be alive still.
+    pub fn abandon(&self) {
+        let mut state = lock(&self.0.state);
+        state.ended |= matches!(state.reach, Reach::Detached);
     }
 
     /// Keeps a capture from beginning until `close_submission`. Gives the id of one in progress.
@@ -203,12 +206,15 @@ impl Timeline {
     }
 
     /// `fence` replaces that of a timeline that is fenced at once.
-    pub(super) fn close_submission(&self, fence: Option<Fence>) {
+    pub(super) fn note_queued(&self, fence: Option<Fence>) {
         let mut state = lock(&self.0.state);
-        state.open_submissions -= 1;
         if let Some(fence) = fence {
             state.reach = Reach::Fenced(fence);
         }
+    }
+
+    pub(super) fn close_submission(&self) {
+        lock(&self.0.state).open_submissions -= 1;
     }
 
     pub(super) fn add_to_capture(&self, captured: CapturedUse) {

@@ -38,8 +38,11 @@ pub(super) struct Claim {
 
 impl Claim {
     fn conflicts_with(&self, other: &Claim) -> bool {
-        self.timeline != other.timeline
-            && self.access.max(other.access) == Access::Write
+        self.timeline != other.timeline && self.collides_with(other)
+    }
+
+    fn collides_with(&self, other: &Claim) -> bool {
+        self.access.max(other.access) == Access::Write
             && self.range.start < other.range.end
             && other.range.start < self.range.end
     }
@@ -134,11 +137,14 @@ impl Usage {
     }
 
     fn lock_without_conflict(&self, claim: &Claim) -> Result<MutexGuard<'_, State>> {
-        let holder = |state: &State| {
-            state.open.iter().find(|(open, _)| open.conflicts_with(claim)).map(|(_, id)| *id)
+        let me = thread::current().id();
+        // Even on one stream: another thread's staged copy is not in that stream's order.
+        let is_in_the_way = |(open, thread): &&(Claim, ThreadId)| {
+            if *thread == me { open.conflicts_with(claim) } else { open.collides_with(claim) }
         };
+        let holder = |state: &State| state.open.iter().find(is_in_the_way).map(|(_, id)| *id);
         let mut state = lock(&self.state);
-        if holder(&state).is_some_and(|holder| holder != thread::current().id()) {
+        if holder(&state).is_some_and(|holder| holder != me) {
             state.blocked_threads += 1;
             (state, _) = self
                 .claim_closed
@@ -147,7 +153,7 @@ impl Usage {
             state.blocked_threads -= 1;
         }
         if holder(&state).is_some() {
-            fail!(Busy, "conflicting work on this memory is being queued on another stream");
+            fail!(Busy, "conflicting work on this memory is being queued elsewhere");
         }
         Ok(state)
     }
@@ -155,7 +161,12 @@ impl Usage {
     /// Notes that the claim's work has been queued. `fence_now` marks its end.
     pub(super) fn close(&self, claim: Claim, was_opened: bool, fence_now: impl FnOnce() -> Fence) {
         let mut state = lock(&self.state);
-        if was_opened && let Some(index) = state.open.iter().position(|(open, _)| *open == claim) {
+        if was_opened
+            && let Some(index) = state
+                .open
+                .iter()
+                .position(|open| open.0 == claim && open.1 == thread::current().id())
+        {
             state.open.swap_remove(index);
             if state.blocked_threads > 0 {
                 self.claim_closed.notify_all();

@@ -73,8 +73,11 @@ impl<T: DeviceCopy> PinnedBuffer<T> {
     fn uninit(len: usize, device: &Device) -> Result<Self> {
         let (pool, host) = pool_of(device)?;
         // With no stream to make wait, the pool gives only memory whose work is done.
-        let requester = || Ok(Requester { timeline: host, stream: None, is_capturing: false });
-        let allocation = pool.allocate_on(size_of_elements::<T>(len)?, host.slot(), requester)?;
+        let requester = Requester { timeline: host, stream: None, is_capturing: false };
+        let allocation = match size_of_elements::<T>(len)? {
+            0 => Allocation::empty(device),
+            bytes => Allocation::pooled(pool.allocate_block(bytes, requester)?),
+        };
         Ok(Self { allocation, _elements: PhantomData })
     }
 

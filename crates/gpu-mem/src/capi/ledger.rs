@@ -9,14 +9,14 @@ use std::sync::{Arc, Mutex};
 use gpu_core::internal::types::Handle;
 use gpu_core::internal::{Fence, Timeline, api, is_being_captured, lock};
 use gpu_core::{Device, DeviceGuard, ErrorKind, Result, Stream, fail};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use spin::mutex::SpinMutex;
 
 use super::graphs::GraphPools;
-use crate::pool::Requester;
-use crate::{Allocation, Pool};
+use crate::Pool;
+use crate::pool::{Lease, PooledBlock, Requester};
 
-/// No call says that a stream is gone. Past this many, a trim forgets them all.
+/// No call says that a stream is gone. Each time this many more are known, the idle are forgotten.
 const MAX_STREAMS: usize = 4096;
 /// Stands for the legacy default stream's id, to save asking.
 const LEGACY: u64 = u64::MAX;
@@ -36,17 +36,19 @@ pub(super) struct Ledger {
 struct State {
     live: FxHashMap<u64, Live>,
     streams: FxHashMap<u64, Known>,
+    streams_kept: usize,
     live_bytes: usize,
     peak_live_bytes: usize,
 }
 
+/// Small, since the hot path moves it in and out of a map.
 struct Live {
-    allocation: Allocation,
+    block: PooledBlock,
     handle: Handle,
     home: u64,
     /// Ids of other streams that use it.
-    users: Vec<u64>,
-    is_in_graph: bool,
+    #[allow(clippy::box_collection)]
+    users: Option<Box<Vec<u64>>>,
 }
 
 struct Known {
@@ -57,27 +59,30 @@ struct Known {
 
 /// Goes back to the pool once each of its streams has added a fence.
 struct Parked {
-    allocation: Option<Allocation>,
+    lease: Option<Lease>,
     fences: Mutex<Vec<Fence>>,
 }
 
 impl Drop for Parked {
     fn drop(&mut self) {
-        if let Some(allocation) = self.allocation.take() {
-            allocation.release_after(std::mem::take(&mut lock(&self.fences)));
+        if let Some(lease) = self.lease.take() {
+            lease.release_after(std::mem::take(&mut lock(&self.fences)));
         }
     }
 }
 
 impl State {
     #[inline]
-    fn add(&mut self, allocation: Allocation, handle: Handle, home: u64, is_in_graph: bool) -> u64 {
-        let address = allocation.ptr().address();
-        self.live_bytes += allocation.size_in_bytes();
+    fn add(&mut self, block: PooledBlock, handle: Handle, home: u64) -> u64 {
+        let address = block.address;
+        self.live_bytes += block.size;
         self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
-        self.live
-            .insert(address, Live { allocation, handle, home, users: Vec::new(), is_in_graph });
+        self.live.insert(address, Live { block, handle, home, users: None });
         address
+    }
+
+    fn has_too_many_streams(&self) -> bool {
+        self.streams.len() > self.streams_kept + MAX_STREAMS
     }
 }
 
@@ -129,9 +134,9 @@ impl Ledger {
         if !is_capturing {
             let mut state = self.state.lock();
             if let Some(known) = state.streams.get(&id).filter(|known| known.parked.is_empty())
-                && let Some(allocation) = self.pool.try_allocate(size, known.timeline.slot())
+                && let Some(block) = self.pool.try_allocate(size, known.timeline.slot())
             {
-                return Ok(state.add(allocation, stream, id, false));
+                return Ok(state.add(block, stream, id));
             }
         }
         // SAFETY: the caller's.
@@ -148,8 +153,8 @@ impl Ledger {
         id: u64,
         is_capturing: bool,
     ) -> Result<u64> {
-        if !is_capturing && self.state.lock().streams.len() > MAX_STREAMS {
-            self.trim()?;
+        if !is_capturing && self.state.lock().has_too_many_streams() {
+            self.forget_idle_streams()?;
         }
         let pool = match is_capturing {
             // SAFETY: the caller's.
@@ -162,18 +167,18 @@ impl Ledger {
             let timeline = self.meet(id, &borrowed)?;
             let requester =
                 Requester { timeline: &timeline, stream: Some(&borrowed), is_capturing };
-            pool.allocate_on(size, timeline.slot(), || Ok(requester))
+            pool.allocate_block(size, requester)
         };
-        let allocation = match attempt() {
+        let block = match attempt() {
             Err(error)
                 if error.kind() == ErrorKind::OutOfMemory && !is_capturing && self.let_go() =>
             {
                 attempt()
             }
-            allocation => allocation,
+            block => block,
         }?;
         self.peak_reserved.fetch_max(self.reserved_bytes(), Ordering::Relaxed);
-        Ok(self.state.lock().add(allocation, stream, id, is_capturing))
+        Ok(self.state.lock().add(block, stream, id))
     }
 
     /// Notes the stream, fences what is parked on it, and gives its timeline.
@@ -207,12 +212,12 @@ impl Ledger {
         let Some(live) = state.live.remove(&address) else {
             fail!(InvalidInput, "{address:#x} is not a live allocation of {}", self.device);
         };
-        state.live_bytes -= live.allocation.size_in_bytes();
+        state.live_bytes -= live.block.size;
         drop(state);
         // An equal handle may be a newer stream's. Then the block stays with the old one, which
         // never allocates again, until the device is synchronised.
         let is_home = stream == live.handle && stream != Handle::PER_THREAD_STREAM;
-        if !(is_home && live.users.is_empty()) {
+        if !(is_home && live.users.is_none()) {
             // SAFETY: the caller's.
             unsafe { self.free_shared(live, Some(stream).filter(|_| !is_home)) };
         }
@@ -232,16 +237,16 @@ impl Ledger {
                     .map_or(Fence::whole(self.device), |it| fence_of(&it)),
             }
         }));
-        if live.is_in_graph {
+        if live.home != LEGACY && live.home & CAPTURED != 0 {
             // A fence from outside says nothing of a replay, so its graph never has it again.
-            return live.allocation.release_after(vec![Fence::whole(self.device)]);
+            return live.block.lease.release_after(vec![Fence::whole(self.device)]);
         }
-        fences.extend(live.users.contains(&LEGACY).then(|| fence_of(&self.legacy)));
+        let users = live.users.unwrap_or_default();
+        fences.extend(users.contains(&LEGACY).then(|| fence_of(&self.legacy)));
         fences.retain(|fence| !fence.seen_done());
-        let parked =
-            Arc::new(Parked { allocation: Some(live.allocation), fences: Mutex::new(fences) });
+        let parked = Arc::new(Parked { lease: Some(live.block.lease), fences: Mutex::new(fences) });
         let mut state = self.state.lock();
-        for user in live.users.iter().filter(|user| **user != LEGACY) {
+        for user in users.iter().filter(|user| **user != LEGACY) {
             match state.streams.get_mut(user) {
                 Some(known) => known.parked.push(parked.clone()),
                 None => lock(&parked.fences).push(Fence::whole(self.device)),
@@ -266,26 +271,35 @@ impl Ledger {
         };
         let id = *met.as_ref().unwrap_or(&UNKNOWN);
         let mut state = self.state.lock();
-        if let Some(live) =
-            state.live.get_mut(&address).filter(|it| it.home != id && !it.users.contains(&id))
-        {
-            live.users.push(id);
+        if let Some(live) = state.live.get_mut(&address).filter(|live| live.home != id) {
+            let users = live.users.get_or_insert_default();
+            users.extend((!users.contains(&id)).then_some(id));
         }
         met.map(drop)
     }
 
-    /// Forgets all streams and finished graphs, so that the pool can take their memory back once
-    /// the device is idle. Says whether that gave it anything.
+    /// Lets the pool take back, once the device is idle, what is parked and what finished graphs
+    /// had. Says whether there was any.
     fn let_go(&self) -> bool {
-        let streams = std::mem::take(&mut self.state.lock().streams);
+        let parked: Vec<_> =
+            self.state.lock().streams.values_mut().flat_map(|it| it.parked.drain(..)).collect();
+        parked.iter().for_each(|parked| lock(&parked.fences).push(Fence::whole(self.device)));
         let finished = lock(&self.graphs).take_finished();
-        let mut gave = !finished.is_empty();
-        for (_, Known { timeline, parked }) in streams.into_iter().filter(|(id, _)| *id != LEGACY) {
-            gave |= !parked.is_empty();
-            parked.iter().for_each(|parked| lock(&parked.fences).push(Fence::whole(self.device)));
-            timeline.end();
-        }
-        gave
+        !(parked.is_empty() && finished.is_empty())
+    }
+
+    /// Forgets the streams that hold nothing, which the dead ones mostly are, and trims.
+    fn forget_idle_streams(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        let homes = FxHashSet::from_iter(state.live.values().map(|live| live.home));
+        let idle: Vec<_> = state
+            .streams
+            .extract_if(|id, it| !homes.contains(id) && it.parked.is_empty())
+            .collect();
+        state.streams_kept = state.streams.len();
+        drop(state);
+        idle.iter().for_each(|(_, known)| known.timeline.abandon());
+        self.trim()
     }
 
     pub(super) fn trim(&self) -> Result<()> {

@@ -13,7 +13,7 @@ use super::Shared;
 use super::backing::address_of;
 use super::heap::{BlockId, Heap};
 use super::spare::len;
-use crate::{Allocation, MemoryKind};
+use crate::MemoryKind;
 
 /// Past this many deferred blocks, each new one polls the oldest, which bounds their events.
 const DEFERRED_BEFORE_POLLING: usize = 64;
@@ -70,12 +70,13 @@ impl Arena {
         bytes: usize,
         size: u64,
         find: impl FnOnce(&mut Heap) -> Option<(BlockId, u64)>,
-    ) -> Option<Allocation> {
+    ) -> Option<PooledBlock> {
         let mut state = self.lock();
         let (block, offset) = find(&mut state.heap)?;
         state.live_bytes += size;
         drop(state);
-        Some(Allocation::pooled(address_of(offset), bytes, Lease { arena: self.into(), block }))
+        let lease = Lease { arena: self.into(), block };
+        Some(PooledBlock { address: address_of(offset), size: bytes, lease })
     }
 
     pub(super) fn deferred_bytes(&self) -> u64 {
@@ -111,6 +112,13 @@ impl Arena {
 
 pub(super) fn all_done(fences: &[Fence]) -> Result<bool> {
     fences.iter().try_fold(true, |done, fence| Ok(done && fence.is_done()?))
+}
+
+/// What a pool gives: `size` bytes, as asked for.
+pub(crate) struct PooledBlock {
+    pub address: u64,
+    pub size: usize,
+    pub lease: Lease,
 }
 
 /// A live block. Dropping it frees the block on its arena's stream.

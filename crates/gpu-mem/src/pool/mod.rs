@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::ThreadId;
 
 use arena::ArenaTable;
-pub(crate) use arena::Lease;
+pub(crate) use arena::{Lease, PooledBlock};
 pub use builder::PoolBuilder;
 use central::Central;
 use gpu_core::internal::{Fence, report};
@@ -120,24 +120,38 @@ impl Pool {
         Ok(self.shared.lock()?.snapshot())
     }
 
-    /// Allocates on the timeline with this slot; a miss asks `refill` who that is.
-    #[inline]
-    pub(crate) fn allocate_on<'a>(
+    /// Allocates for any timeline. `bytes` is not 0.
+    pub(crate) fn allocate_block(
         &self,
         bytes: usize,
-        slot: usize,
-        requester: impl FnOnce() -> Result<Requester<'a>>,
-    ) -> Result<Allocation> {
-        match self.try_allocate(bytes, slot) {
-            Some(allocation) => Ok(allocation),
-            None if bytes == 0 => Ok(Allocation::empty(&self.shared.device)),
-            None => Ok(*refill::allocate(&self.shared, requester()?, bytes)?),
+        requester: Requester<'_>,
+    ) -> Result<PooledBlock> {
+        match self.try_allocate(bytes, requester.timeline.slot()) {
+            Some(block) => Ok(block),
+            None => refill::allocate(&self.shared, requester, bytes),
         }
+    }
+
+    /// Its result goes through `out` so that the hot path keeps its own in registers.
+    #[cold]
+    fn allocate_slowly(
+        &self,
+        bytes: usize,
+        stream: &Stream,
+        out: &mut Option<PooledBlock>,
+    ) -> Result<()> {
+        if bytes > 0 {
+            let is_capturing = stream.submit(|submission| Ok(submission.is_capturing()))?;
+            let requester =
+                Requester { timeline: stream.timeline(), stream: Some(stream), is_capturing };
+            *out = Some(refill::allocate(&self.shared, requester, bytes)?);
+        }
+        Ok(())
     }
 
     /// The hot path: a block from the arena with this slot, if it has one.
     #[inline]
-    pub(crate) fn try_allocate(&self, bytes: usize, slot: usize) -> Option<Allocation> {
+    pub(crate) fn try_allocate(&self, bytes: usize, slot: usize) -> Option<PooledBlock> {
         // Both no bytes and too many wrap to 0.
         let size = (bytes.wrapping_add(ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT) as u64;
         if size == 0 {
@@ -152,18 +166,17 @@ impl Pool {
 unsafe impl Resource for Pool {
     #[inline]
     fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Allocation> {
-        self.allocate_on(bytes, stream.slot(), || requester_of(stream))
+        if let Some(block) = self.try_allocate(bytes, stream.slot()) {
+            return Ok(Allocation::pooled(block));
+        }
+        let mut block = None;
+        self.allocate_slowly(bytes, stream, &mut block)?;
+        Ok(block.map_or_else(|| Allocation::empty(&stream.device()), Allocation::pooled))
     }
 
     fn kind(&self) -> MemoryKind {
         self.shared.kind
     }
-}
-
-#[cold]
-fn requester_of(stream: &Stream) -> Result<Requester<'_>> {
-    let is_capturing = stream.submit(|submission| Ok(submission.is_capturing()))?;
-    Ok(Requester { timeline: stream.timeline(), stream: Some(stream), is_capturing })
 }
 
 impl Drop for Handles {

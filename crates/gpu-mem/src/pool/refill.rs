@@ -12,10 +12,9 @@ use gpu_core::internal::{Fence, Timeline};
 use gpu_core::{ErrorKind, Result, Stream, fail};
 
 use super::Shared;
-use super::arena::{Arena, all_done};
+use super::arena::{Arena, PooledBlock, all_done};
 use super::central::{Locked, Member};
 use super::spare::{SpareRange, join, len};
-use crate::Allocation;
 
 /// A stream keeps this many free bytes until memory runs out: moving them costs more than they do.
 const SMALL_CHANGE: u64 = 4 << 20;
@@ -41,7 +40,7 @@ struct Miss<'a> {
     size: u64,
 }
 
-type Attempt = Result<Option<Allocation>>;
+type Attempt = Result<Option<PooledBlock>>;
 
 /// Returns from the function with an attempt's allocation or error, if it has one.
 macro_rules! attempt {
@@ -52,13 +51,12 @@ macro_rules! attempt {
     };
 }
 
-/// The result is boxed so that the hot path, which joins this one, keeps its own in registers.
 #[cold]
 pub(super) fn allocate(
     pool: &Arc<Shared>,
     requester: Requester<'_>,
     bytes: usize,
-) -> Result<Box<Allocation>> {
+) -> Result<PooledBlock> {
     let size = crate::align_size(bytes)? as u64;
     let timeline = requester.timeline;
     if timeline.device() != pool.device {
@@ -69,19 +67,16 @@ pub(super) fn allocate(
             timeline.device()
         );
     }
-    let mut locked = pool.lock()?;
+    let locked = pool.lock()?;
     let arena = pool.arenas.get_or_insert(timeline.slot(), || Arena::new(pool));
-    arena.lock().timeline = Some(timeline.clone());
-    let member = Member { timeline: timeline.clone(), last_miss_by: thread::current().id() };
-    locked.central.members.insert(timeline.slot(), member);
-
     let mut miss = Miss { locked, arena, requester, bytes, size };
+    miss.enroll();
     loop {
         match miss.serve() {
             Ok(Some(allocation)) => {
                 miss.locked.central.peak_live =
                     miss.locked.central.peak_live.max(miss.locked.live_bytes());
-                return Ok(Box::new(allocation));
+                return Ok(allocation);
             }
             // Another thread on this stream has taken part of what we counted on.
             Ok(None) => {}
@@ -94,6 +89,13 @@ pub(super) fn allocate(
 }
 
 impl<'a> Miss<'a> {
+    fn enroll(&mut self) {
+        let timeline = self.requester.timeline;
+        self.arena.lock().timeline = Some(timeline.clone());
+        let member = Member { timeline: timeline.clone(), last_miss_by: thread::current().id() };
+        self.locked.central.members.insert(timeline.slot(), member);
+    }
+
     fn serve(&mut self) -> Attempt {
         let wanted = self.locked.live_bytes().saturating_add(self.size);
         if wanted > self.locked.pool.limit {
@@ -121,6 +123,8 @@ impl<'a> Miss<'a> {
         attempt!(self.use_ready());
         attempt!(self.use_busy());
         self.locked.reclaim(!self.requester.is_capturing)?;
+        // That has struck off this arena too, if its timeline was abandoned meanwhile.
+        self.enroll();
         self.take_from_others(true)?;
         attempt!(self.use_ready());
         self.locked.release_idle_pages()?;
@@ -171,7 +175,7 @@ impl<'a> Miss<'a> {
     }
 
     /// Adds the spare memory in `window` to the arena, and allocates.
-    fn adopt(&mut self, window: Option<Range<u64>>) -> Option<Allocation> {
+    fn adopt(&mut self, window: Option<Range<u64>>) -> Option<PooledBlock> {
         let ranges = window.map(|window| self.locked.central.spare.take(&window));
         self.arena.lease(self.bytes, self.size, |heap| {
             heap.merge_recent();

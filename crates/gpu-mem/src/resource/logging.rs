@@ -10,10 +10,10 @@ use std::time::SystemTime;
 use gpu_core::internal::{lock, report};
 use gpu_core::{Error, Result, Stream};
 
-use crate::log::{Action, HEADER};
+use crate::rmm_log::{Action, HEADER};
 use crate::{Allocation, Resource};
 
-/// Writes each allocation and free in RMM's CSV format, which [`log::read`](crate::log::read) reads.
+/// Writes each allocation and free in RMM's CSV format, which [`rmm_log::read`](crate::rmm_log::read) reads.
 ///
 /// Times are UTC. Lines are buffered until [`flush`](Self::flush), or until the adaptor and its
 /// allocations are all dropped. A write error never fails an allocation: `flush` reports it.

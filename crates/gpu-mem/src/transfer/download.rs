@@ -3,7 +3,7 @@
 use std::any::TypeId;
 use std::mem::MaybeUninit;
 
-use gpu_core::internal::{self, lock};
+use gpu_core::internal::{self, Access, lock};
 use gpu_core::{DeviceCopy, Error, ErrorKind, Result, Stream};
 
 use super::staging;
@@ -54,12 +54,8 @@ fn to_bytes<T: DeviceCopy>(
         // SAFETY: the sizes are equal.
         return unsafe { internal::download(bytes, stream, |submission| submission.read(&from)) };
     };
-    stream.submit(|submission| {
-        internal::refuse_capture(submission)?;
-        let source = submission.read(&from)?;
-        // Before taking the ring, so that no other copy waits for this stream's kernels.
-        stream.synchronize()?;
-        // SAFETY: all earlier writes are done, and the range stays declared until we return.
+    staging::with_idle_memory(from, Access::Read, stream, |source| {
+        // SAFETY: no work writes the range meanwhile.
         unsafe { lock(&ring).download(bytes, source) }
     })
 }

@@ -1,6 +1,7 @@
 //! Moving elements between the host and devices.
 
 mod convert;
+mod crew;
 mod download;
 mod gather;
 mod host_data;
@@ -8,6 +9,7 @@ mod on_device;
 mod pinned;
 mod ring;
 mod staging;
+mod streaming;
 mod upload;
 
 pub use convert::Numeric;

@@ -78,9 +78,7 @@ fn queue<T: DeviceCopy>(
     stream: &Stream,
 ) -> Result<Fence> {
     stream.submit(|submission| {
-        internal::refuse_capture(submission)?;
-        submission.check_reach(&on_device)?;
-        let device = on_device.declare(submission, access)?.address();
+        let device = super::staging::declare(on_device, access, submission)?.address();
         let (to, from) = if access == Access::Write { (device, host) } else { (host, device) };
         // SAFETY: the device side is declared; the transfer holds the host side until the end.
         unsafe {

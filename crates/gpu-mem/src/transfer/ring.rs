@@ -2,14 +2,16 @@
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use gpu_core::internal::types::Handle;
 use gpu_core::internal::{RelaxedCapture, api, lock};
-use gpu_core::{Device, DevicePtr, Error, ErrorKind, Event, Result, Stream};
-use rayon_core::{ThreadPool, ThreadPoolBuilder};
+use gpu_core::{Device, DevicePtr, Event, Result, Stream};
 
+use super::crew::Crew;
+use super::streaming;
 use crate::resource::Pinned;
 use crate::{Allocation, Resource};
 
@@ -21,7 +23,7 @@ pub(super) struct Ring {
     device: Device,
     /// One for each thread. Between copies none has work.
     lanes: Vec<Lane>,
-    helpers: Option<ThreadPool>,
+    crew: Crew,
     chunk_size: usize,
     _memory: Allocation,
 }
@@ -53,12 +55,7 @@ impl Ring {
         let lane =
             |(index, stream)| Lane { stream, chunks: [chunk(2 * index), chunk(2 * index + 1)] };
         let lanes = streams.into_iter().enumerate().map(lane).collect();
-        let helpers = ThreadPoolBuilder::new()
-            .num_threads(threads - 1)
-            .thread_name(|index| format!("gpu-mem-copy-{index}"));
-        let helpers = (threads > 1).then(|| helpers.build()).transpose();
-        let helpers = helpers.map_err(|error| Error::new(ErrorKind::Io, error))?;
-        Ok(Self { device: *device, lanes, helpers, chunk_size, _memory: memory })
+        Ok(Self { device: *device, lanes, crew: Crew::new(threads)?, chunk_size, _memory: memory })
     }
 
     /// Uploads `len` bytes, which `fill` supplies given their offset, a multiple of `element_size`.
@@ -80,9 +77,7 @@ impl Ring {
                 sent[side].as_ref().map(Event::synchronize).transpose()?;
                 let (chunk, target) = (lane.chunks[side], to.address() + range.start as u64);
                 // SAFETY: the chunk is this thread's, large enough, and its last copy is done.
-                fill(range.start, unsafe {
-                    std::slice::from_raw_parts_mut(chunk as *mut _, range.len())
-                })?;
+                fill(range.start, unsafe { from_raw_parts_mut(chunk as *mut _, range.len()) })?;
                 // SAFETY: the target is the caller's promise, and no other step overlaps it.
                 sent[side] = Some(unsafe { lane.copy(target, chunk, range.len()) }?);
             }
@@ -112,10 +107,14 @@ impl Ring {
             while let Some((arrival, range)) = requested {
                 requested = request(1 - side)?;
                 arrival.synchronize()?;
-                let (chunk, target) =
-                    (lane.chunks[side] as *const u8, (host + range.start) as *mut u8);
                 // SAFETY: the chunk has arrived, and no other step overlaps this part of `to`.
-                unsafe { target.copy_from_nonoverlapping(chunk, range.len()) };
+                unsafe {
+                    let target = from_raw_parts_mut((host + range.start) as *mut _, range.len());
+                    streaming::copy(
+                        target,
+                        from_raw_parts(lane.chunks[side] as *const _, range.len()),
+                    );
+                }
                 side = 1 - side;
             }
             Ok(())
@@ -131,7 +130,7 @@ impl Ring {
     ) -> Result<()> {
         let threads = (len / BYTES_PER_THREAD).clamp(1, self.lanes.len());
         let step =
-            (len / (4 * threads)).next_multiple_of(4096).max(SMALLEST_STEP).min(self.chunk_size);
+            (len / (2 * threads)).next_multiple_of(4096).max(SMALLEST_STEP).min(self.chunk_size);
         let steps =
             Steps { next: AtomicUsize::new(0), step: step / element_size * element_size, len };
         let outcome = Mutex::new(Ok(()));
@@ -143,13 +142,7 @@ impl Ring {
                 *lock(&outcome) = Err(error);
             }
         };
-        match &self.helpers {
-            Some(helpers) if threads > 1 => helpers.in_place_scope(|scope| {
-                self.lanes[1..threads].iter().for_each(|lane| scope.spawn(|_| run_lane(lane)));
-                run_lane(&self.lanes[0]);
-            }),
-            _ => run_lane(&self.lanes[0]),
-        }
+        self.crew.run(threads, &|part| run_lane(&self.lanes[part]));
         std::mem::replace(&mut *lock(&outcome), Ok(()))
     }
 }

@@ -2,20 +2,23 @@
 
 use std::sync::{Arc, Mutex};
 
-use gpu_core::internal::{api, lock};
-use gpu_core::{Capability, Device, DeviceGuard, Result, fail};
+use gpu_core::internal::{Access, api, lock, refuse_capture};
+use gpu_core::{
+    Capability, Device, DeviceCopy, DeviceGuard, DevicePtr, Result, Stream, Submission, fail,
+};
 
 use super::ring::Ring;
+use crate::Slice;
 use crate::current::PerDevice;
 
 const DEFAULT_MEMORY: usize = 64 << 20;
 const DEFAULT_THREADS: usize = 12;
 const MAX_THREADS: usize = 64;
-/// Larger chunks fall out of a core's cache, and are no faster.
-const LARGEST_CHUNK: usize = 1 << 20;
+/// The bus idles for some microseconds between chunks, which at this size no longer matters.
+const LARGEST_CHUNK: usize = 4 << 20;
 const SMALLEST_CHUNK: usize = 64 << 10;
 /// Below this, waking threads costs more than they save.
-pub(super) const SMALLEST_STAGED_COPY: usize = 2 << 20;
+pub(super) const SMALLEST_STAGED_COPY: usize = 4 << 20;
 
 /// How large copies of pageable memory are staged on one device.
 ///
@@ -59,7 +62,7 @@ impl Staging {
     }
 
     /// The most pinned bytes that the ring takes. It needs 128 KiB for each thread, and has no use
-    /// for more than 2 MiB.
+    /// for more than 8 MiB.
     pub fn max_memory(self, bytes: usize) -> Self {
         Self { max_memory: bytes, ..self }
     }
@@ -115,4 +118,33 @@ pub(super) fn ring_for_plain_copy(
     // SAFETY: the answer is a `u32`, and the driver only looks the address up.
     let is_pinned = unsafe { api::cuPointerGetAttribute(&mut 0, MEMORY_TYPE, host as u64) }.is_ok();
     if is_pinned { Ok(None) } else { ring(device, 1) }
+}
+
+/// Declares `memory`, waits for the earlier work on it, and calls `copy` with its address while
+/// no other work can be queued on it.
+pub(super) fn with_idle_memory<T: DeviceCopy>(
+    memory: Slice<'_, T>,
+    access: Access,
+    stream: &Stream,
+    copy: impl FnOnce(DevicePtr) -> Result<()>,
+) -> Result<()> {
+    // The long wait comes first, so that it holds up no other thread's use of the memory.
+    stream.submit(|submission| declare(memory, access, submission))?;
+    stream.synchronize()?;
+    stream.submit(|submission| {
+        let ptr = declare(memory, access, submission)?;
+        stream.synchronize()?;
+        copy(ptr)
+    })
+}
+
+/// Declares the device's side of a copy to or from the host.
+pub(super) fn declare<'a, T: DeviceCopy>(
+    memory: Slice<'a, T>,
+    access: Access,
+    submission: &mut Submission<'a>,
+) -> Result<DevicePtr> {
+    refuse_capture(submission)?;
+    submission.check_reach(&memory)?;
+    memory.declare(submission, access)
 }

@@ -4,7 +4,7 @@ use std::any::type_name;
 use std::mem::MaybeUninit;
 use std::sync::Mutex;
 
-use gpu_core::internal::{self, lock};
+use gpu_core::internal::{self, Access, lock};
 use gpu_core::{DeviceCopy, Error, ErrorKind, Result, Stream, fail};
 
 use super::convert::convert;
@@ -106,9 +106,7 @@ fn contiguous<T: DeviceCopy>(
         return unsafe { internal::upload(bytes, stream, |submission| submission.write(&mut to)) };
     };
     staged(to, stream, &ring, 1, |offset, out| {
-        let part = &bytes[offset..][..out.len()];
-        // SAFETY: the lengths are equal, and `out` is borrowed exclusively.
-        unsafe { out.as_mut_ptr().copy_from_nonoverlapping(part.as_ptr().cast(), part.len()) };
+        super::streaming::copy(out, &bytes[offset..][..out.len()]);
         Ok(())
     })
 }
@@ -120,7 +118,7 @@ fn gathered<T: DeviceCopy>(
     fill: impl Fn(usize, &mut [MaybeUninit<T>]) -> Result<()> + Sync,
 ) -> Result<()> {
     let size = size_of::<T>();
-    if to.size_in_bytes() >= SMALLEST_STAGED_COPY / 2
+    if to.size_in_bytes() >= SMALLEST_STAGED_COPY / 4
         && let Some(ring) = staging::ring(&stream.device(), size)?
     {
         return staged(to, stream, &ring, size, |offset, out| {
@@ -142,19 +140,14 @@ fn gathered<T: DeviceCopy>(
 }
 
 fn staged<T: DeviceCopy>(
-    mut to: SliceMut<'_, T>,
+    to: SliceMut<'_, T>,
     stream: &Stream,
     ring: &Mutex<Ring>,
     element_size: usize,
     fill: impl Fn(usize, &mut [MaybeUninit<u8>]) -> Result<()> + Sync,
 ) -> Result<()> {
-    let len = to.size_in_bytes();
-    stream.submit(|submission| {
-        internal::refuse_capture(submission)?;
-        let target = submission.write(&mut to)?;
-        // Before taking the ring, so that no other copy waits for this stream's kernels.
-        stream.synchronize()?;
-        // SAFETY: all earlier work on the range is done, and it stays declared until we return.
-        unsafe { lock(ring).upload(target, len, element_size, fill) }
+    staging::with_idle_memory(to.shared, Access::Write, stream, |target| {
+        // SAFETY: no other work uses the range meanwhile.
+        unsafe { lock(ring).upload(target, to.size_in_bytes(), element_size, fill) }
     })
 }

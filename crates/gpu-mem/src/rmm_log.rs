@@ -59,7 +59,7 @@ pub struct Record {
 ///
 /// ```
 /// let text = "Thread,Time,Action,Pointer,Size,Stream\n1,09:00:00.000000,allocate,0x7f00,512,0\n";
-/// assert_eq!(gpu_mem::log::read(text.as_bytes())?[0].size, 512);
+/// assert_eq!(gpu_mem::rmm_log::read(text.as_bytes())?[0].size, 512);
 /// # Ok::<(), gpu_mem::Error>(())
 /// ```
 ///
