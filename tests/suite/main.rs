@@ -3,8 +3,9 @@
 mod base;
 mod commands;
 mod mem;
+mod shm;
 mod support;
 
 fn main() -> std::process::ExitCode {
-    test_kit::main(&[base::MODULES, mem::MODULES, commands::MODULES].concat())
+    test_kit::main(&[base::MODULES, mem::MODULES, shm::MODULES, commands::MODULES].concat())
 }

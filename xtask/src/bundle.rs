@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use crate::workspace::{self, BUNDLE_VARIABLE, copy_folder};
-use crate::{bench, capi, suite};
+use crate::{capi, peers, suite};
 
 /// Copied to the same paths in the bundle.
 const FOLDERS: &[&str] = &["tests/data", "tests/peers", "tests/python"];
@@ -43,7 +43,7 @@ pub fn write(folder: &Path) -> Result<()> {
     for path in FOLDERS {
         copy_folder(&workspace::root().join(path), &folder.join(path))?;
     }
-    for wheels in bench::peer_wheels()? {
+    for wheels in peers::bundled()? {
         copy_folder(&wheels, &folder.join("wheels").join(wheels.file_name().unwrap_or_default()))?;
     }
     println!("{}", folder.join("run").display());

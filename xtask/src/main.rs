@@ -5,6 +5,7 @@ mod bundle;
 mod capi;
 mod demo;
 mod gpu_test;
+mod peers;
 mod process;
 mod replay;
 mod suite;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use test_kit::{Case, Outcome, Runner};
 
-use crate::{capi, workspace};
+use crate::{capi, peers, workspace};
 
 pub struct Finished {
     name: String,
@@ -35,7 +35,11 @@ pub fn runner(suite: PathBuf) -> Result<Runner> {
         (test_kit::XTASK_VARIABLE, std::env::current_exe()?.into()),
         (test_kit::CAPI_VARIABLE, capi::library()?.into()),
         (test_kit::ROOT_VARIABLE, workspace::root().into()),
+        ("PYTHONPATH", peers::python_path()?),
     ];
+    runner
+        .environment
+        .extend(peers::triton_server().map(|it| (test_kit::TRITON_VARIABLE, it.into())));
     Ok(runner)
 }
 

@@ -41,6 +41,10 @@ pub enum ErrorKind {
     Busy,
     /// A name or a file does not exist.
     NotFound,
+    /// The other process has closed its end, or died.
+    Disconnected,
+    /// The memory is read-only, or the other process is another user's.
+    PermissionDenied,
     /// The device or this library cannot do that.
     Unsupported,
     /// A compiler rejected the source.
@@ -114,6 +118,10 @@ impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         let kind = match error.kind() {
             std::io::ErrorKind::NotFound => ErrorKind::NotFound,
+            std::io::ErrorKind::PermissionDenied => ErrorKind::PermissionDenied,
+            std::io::ErrorKind::BrokenPipe | std::io::ErrorKind::ConnectionReset => {
+                ErrorKind::Disconnected
+            }
             _ => ErrorKind::Io,
         };
         Self::new(kind, error)

@@ -6,7 +6,7 @@ use dlpark::allocation::dynamic::Allocation;
 use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLManagedTensorVersioned};
 use gpu_core::{DType, fail};
 pub use gpu_core::{Error, ErrorKind, Result};
-use gpu_shm::{Region, SystemRegion};
+use gpu_shm::RegionView;
 
 /// A C-order view of a region, which it keeps alive.
 #[derive(Debug)]
@@ -15,13 +15,7 @@ pub struct Tensor {
     device: DLDevice,
     dtype: DType,
     shape: Vec<usize>,
-    _memory: Memory,
-}
-
-#[derive(Debug)]
-enum Memory {
-    Device { _region: Region },
-    System { _region: SystemRegion },
+    _memory: RegionView,
 }
 
 fn size_in_bytes(dtype: DType, shape: &[usize]) -> Result<usize> {
@@ -36,32 +30,29 @@ fn size_in_bytes(dtype: DType, shape: &[usize]) -> Result<usize> {
 }
 
 impl Tensor {
-    /// The elements of a CUDA region from byte `offset` on.
+    /// The elements of a region or slot from byte `offset` on.
+    #[doc(alias = "as_shared_memory_tensor")]
     pub fn from_region(
-        region: &Region,
+        region: &RegionView,
         offset: usize,
         dtype: DType,
         shape: &[usize],
     ) -> Result<Self> {
-        let data =
-            region.slice::<u8>(offset, size_in_bytes(dtype, shape)?)?.ptr().address() as usize;
-        let device_id = region.device().ordinal() as i32;
-        let device = DLDevice { device_type: DLDeviceType::CUDA, device_id };
-        let _memory = Memory::Device { _region: region.clone() };
-        Ok(Self { data, device, dtype, shape: shape.into(), _memory })
-    }
-
-    /// The elements of a system region from byte `offset` on.
-    pub fn from_system_region(
-        region: &SystemRegion,
-        offset: usize,
-        dtype: DType,
-        shape: &[usize],
-    ) -> Result<Self> {
-        let data = region.ptr(offset, size_in_bytes(dtype, shape)?)? as usize;
-        let device = DLDevice { device_type: DLDeviceType::CPU, device_id: 0 };
-        let _memory = Memory::System { _region: region.clone() };
-        Ok(Self { data, device, dtype, shape: shape.into(), _memory })
+        let (size, available) = (size_in_bytes(dtype, shape)?, region.size_in_bytes());
+        if offset.checked_add(size).is_none_or(|end| end > available) {
+            fail!(OutOfBounds, "{size} bytes at offset {offset} pass the end of {available} bytes");
+        }
+        let (data, device_type) = match region.host_ptr() {
+            Some(start) => (start as usize + offset, DLDeviceType::CPU),
+            None => {
+                (region.slice::<u8>(offset, size)?.ptr().address() as usize, DLDeviceType::CUDA)
+            }
+        };
+        let device = DLDevice {
+            device_type,
+            device_id: region.device().map_or(0, |it| it.ordinal() as i32),
+        };
+        Ok(Self { data, device, dtype, shape: shape.into(), _memory: region.share() })
     }
 
     /// A read-only `DLManagedTensorVersioned*`, whose deleter lets go of the region.

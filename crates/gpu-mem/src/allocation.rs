@@ -136,8 +136,10 @@ impl Allocation {
         self
     }
 
-    /// For memory that peer access between contexts does not cover.
-    pub(crate) fn with_grant(mut self, grant: Grant) -> Self {
+    /// For memory that peer access between contexts does not cover. Not public API.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_grant(mut self, grant: Grant) -> Self {
         if let Owner::Custom(custom) = &mut self.owner {
             custom.grant = Some(grant);
         }
@@ -202,7 +204,9 @@ impl Allocation {
         self.owner.grant(peer)
     }
 
-    pub(crate) fn tracker(&self) -> &Tracker {
+    /// Not public API.
+    #[doc(hidden)]
+    pub fn tracker(&self) -> &Tracker {
         &self.tracker
     }
 

@@ -28,3 +28,10 @@ pub use transfer::{
     HostData, Numeric, Staging, Transfer, TransferError, TransferFuture, to_device, to_device_as,
 };
 pub use {gpu_core, ndarray};
+
+/// Shared with the crates layered on this one. Not public API: it may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::buffer::element_count;
+    pub use crate::transfer::gather_to;
+}

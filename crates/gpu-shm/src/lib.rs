@@ -1,8 +1,50 @@
-//! CUDA and system memory shared between processes, in the form that Triton's protocol takes.
+#![doc = include_str!("../README.md")]
 
+mod byte_tensor;
+pub mod channel;
+mod device_memory;
+mod fd_region;
+mod handle;
+mod host_memory;
+mod link;
 mod region;
-mod system;
+mod registry;
+mod slot;
+mod system_region;
+pub mod triton;
+mod view;
+mod write;
 
+pub use byte_tensor::ByteTensor;
+pub use fd_region::{FdRegion, Permission};
 pub use gpu_core::{Error, ErrorKind, Result};
-pub use region::{Handle, Region};
-pub use system::SystemRegion;
+pub use handle::{Descriptor, Handle};
+pub use link::{Link, Listener, Peers};
+pub use region::Region;
+pub use registry::{LiveRegion, live_regions};
+pub use slot::Slot;
+pub use system_region::{SystemRegion, SystemRegionOptions};
+pub use view::RegionView;
+pub use write::{Placement, TensorData};
+pub use {gpu_core, gpu_mem, ndarray};
+
+/// An operating system's error, as ours.
+fn os_error(errno: rustix::io::Errno) -> Error {
+    std::io::Error::from(errno).into()
+}
+
+/// Implements `Deref` to the type's `view` field. Never `DerefMut`: a view must not be swapped
+/// out of a slot.
+macro_rules! derefs_to_view {
+    ($type:ty) => {
+        impl std::ops::Deref for $type {
+            type Target = $crate::RegionView;
+
+            fn deref(&self) -> &$crate::RegionView {
+                &self.view
+            }
+        }
+    };
+}
+
+use derefs_to_view;

@@ -1,130 +1,181 @@
 //! Device memory shared through a CUDA IPC handle.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use gpu_core::internal::types::IpcHandle;
-use gpu_core::internal::{RelaxedCapture, api, report};
-use gpu_core::{Device, DeviceCopy, DevicePtr, Result, fail};
-use gpu_mem::resource::Plain;
-use gpu_mem::{Allocation, MemoryKind, PendingWork, Resource, Slice, SliceMut, align_size_to};
+use gpu_core::internal::lock;
+use gpu_core::{Device, Result, fail};
 
-/// Smaller allocations share a block, which a handle would expose whole.
-const BLOCK: usize = 2 << 20;
+use crate::device_memory::{self, Outcome};
+use crate::host_memory::check_size;
+use crate::registry::{Listed, check_name};
+use crate::view::{Backing, Memory};
+use crate::{Descriptor, Handle, RegionView};
 
-/// The 64 bytes by which another process opens a [`Region`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Handle([u8; 64]);
-
-impl Handle {
-    /// As Triton's HTTP protocol takes it.
-    pub fn to_base64(&self) -> String {
-        BASE64_STANDARD.encode(self.0)
-    }
-
-    /// The reverse of [`to_base64`](Self::to_base64).
-    pub fn from_base64(text: &str) -> Result<Self> {
-        match BASE64_STANDARD.decode(text.trim()).map(<[u8; 64]>::try_from) {
-            Ok(Ok(bytes)) => Ok(Self(bytes)),
-            _ => fail!(InvalidData, "a CUDA IPC handle is 64 bytes in base64, and this is not"),
-        }
-    }
+/// Device memory that Triton, or any process, opens by a [`Handle`].
+///
+/// Dropping it, and its slots and tensors, blocks until the work on it is done and then frees it.
+///
+/// **Its owner must outlive every user.** Once the owner has freed it or died, a process that
+/// opened it may read zeros with no error. [`FdRegion`](crate::FdRegion) has no such fault.
+#[derive(Debug)]
+pub struct Region {
+    pub(crate) view: RegionView,
+    listed: Listed,
+    handle: Handle,
+    device: Device,
+    outcome: Outcome,
 }
 
-/// Device memory that other processes can open. Clones share it.
-#[derive(Clone, Debug)]
-pub struct Region {
-    name: String,
-    size: usize,
+crate::derefs_to_view!(Region);
+
+/// The driver refuses a process its own handles, and two mappings would not be ordered.
+struct Known {
     handle: Handle,
-    memory: Arc<Allocation>,
+    backing: Weak<Backing>,
+    /// What was asked for, if this process created it.
+    size: Option<usize>,
+}
+
+static KNOWN: Mutex<Vec<Known>> = Mutex::new(Vec::new());
+
+fn remember(known: &mut Vec<Known>, handle: Handle, backing: &Arc<Backing>, size: Option<usize>) {
+    known.retain(|it| it.backing.strong_count() > 0);
+    known.push(Known { handle, backing: Arc::downgrade(backing), size });
 }
 
 impl Region {
-    /// A new region of `size` zero bytes. Blocks until it is zeroed.
+    /// A new region of `size` zero bytes. It takes a whole number of 2 MiB blocks, so that its
+    /// handle exposes nothing else. Blocks until it is zeroed.
+    #[doc(alias = "create_shared_memory_region")]
     pub fn create(device: &Device, name: &str, size: usize) -> Result<Self> {
-        let stream = device.new_stream()?;
-        let padded = align_size_to(size.max(1), BLOCK)?;
-        let memory = Plain::new().allocate(padded, &stream)?;
-        // SAFETY: nothing else has the memory, and filling reads none of it.
-        unsafe { SliceMut::from_allocation(&memory, 0, padded) }?.fill(0u8, &stream)?;
-        stream.synchronize()?;
-        let _relaxed = RelaxedCapture::enter(device)?;
-        let mut handle = IpcHandle([0; 64]);
-        // SAFETY: the memory is from `cuMemAlloc`, and the pointer is to a local.
-        unsafe { api::cuIpcGetMemHandle(&mut handle, memory.ptr().address()) }?;
-        Ok(Self { name: name.into(), size, handle: Handle(handle.0), memory: Arc::new(memory) })
+        check_name(name)?;
+        check_size(size)?;
+        let outcome = Outcome::default();
+        let (allocation, handle) = device_memory::create_with_handle(device, size, &outcome)
+            .map_err(|error| {
+                error.context(format!("creating the region {name:?} of {size} bytes"))
+            })?;
+        let backing = Backing::new(Memory::Device(allocation), false);
+        remember(&mut lock(&KNOWN), handle, &backing, Some(size));
+        let view = RegionView::new(backing, 0..size);
+        Ok(Self { listed: Listed::new(name, &view), view, handle, device: *device, outcome })
     }
 
-    /// Opens the first `size` bytes of another process's region.
+    /// Opens the first `size` bytes of the region with this handle, which is on `device`, under a
+    /// name of the caller's choice. It may be open already, or be this process's own.
     ///
     /// # Safety
     /// The owner keeps the region for as long as the result and the work on it last.
-    pub unsafe fn open(device: &Device, handle: &Handle, size: usize) -> Result<Self> {
-        const ENABLE_PEER_ACCESS: u32 = 1;
-        let (device, stream) = (*device, device.new_stream()?);
-        let _relaxed = RelaxedCapture::enter(&device)?;
-        let (mut address, mut available) = (0, 0);
-        // SAFETY: the pointer is to a local; the driver checks the handle.
-        unsafe { api::cuIpcOpenMemHandle(&mut address, IpcHandle(handle.0), ENABLE_PEER_ACCESS) }?;
-        let close = move |pending: PendingWork| {
-            let closed = RelaxedCapture::enter(&device).and_then(|_relaxed| {
-                pending.synchronize()?;
-                // SAFETY: we opened it, and no work uses it any more.
-                Ok(unsafe { api::cuIpcCloseMemHandle(address) }?)
-            });
-            report("closing a region", closed);
-        };
-        let ptr = DevicePtr::new(address);
-        // SAFETY: the size is checked below before any use; the rest is the caller's promise.
-        let memory =
-            unsafe { Allocation::from_raw_parts(ptr, size, MemoryKind::Device, &stream, close) };
-        // SAFETY: the pointers are to locals.
-        unsafe { api::cuMemGetAddressRange(&mut 0, &mut available, address) }?;
-        if size > available {
-            fail!(OutOfBounds, "the region has {available} bytes, not {size}");
+    pub unsafe fn open_handle(
+        device: &Device,
+        name: &str,
+        handle: &Handle,
+        size: usize,
+    ) -> Result<Self> {
+        // SAFETY: the caller's.
+        unsafe {
+            Self::open(
+                name,
+                &Descriptor { handle: *handle, device: device.uuid(), offset: 0, size },
+            )
         }
-        Ok(Self { name: String::new(), size, handle: *handle, memory: Arc::new(memory) })
     }
 
-    /// The name that it was created with.
+    /// Opens what a descriptor describes, whichever ordinal its device has here.
+    ///
+    /// # Safety
+    /// As for [`open_handle`](Self::open_handle).
+    ///
+    /// # Errors
+    /// `NoDevice`, naming the UUID, if this process does not see that device.
+    pub unsafe fn open(name: &str, descriptor: &Descriptor) -> Result<Self> {
+        check_name(name)?;
+        let Descriptor { handle, offset, size, .. } = *descriptor;
+        let (device, outcome) = (Device::from_uuid(descriptor.device)?, Outcome::default());
+        let mut known = lock(&KNOWN);
+        let found = known
+            .iter()
+            .filter(|it| it.handle == handle)
+            .find_map(|it| Some((it.backing.upgrade()?, it.size)));
+        let (backing, limit) = match found {
+            Some(found) => found,
+            None => {
+                // SAFETY: the caller's.
+                let allocation = unsafe { device_memory::open_handle(&device, &handle, &outcome) }?;
+                let backing = Backing::new(Memory::Device(allocation), false);
+                remember(&mut known, handle, &backing, None);
+                (backing, None)
+            }
+        };
+        drop(known);
+        let available = match &backing.memory {
+            Memory::Device(allocation) if allocation.device() == device => {
+                allocation.size_in_bytes()
+            }
+            _ => fail!(WrongDevice, "this process has the region on another device than {device}"),
+        };
+        let mut view = RegionView::new(backing, 0..limit.unwrap_or(available));
+        view.range = view.locate(offset, size)?..offset + size;
+        Ok(Self { listed: Listed::new(name, &view), view, handle, device, outcome })
+    }
+
+    /// The name that it was given here.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.listed.name
     }
 
-    /// What another process opens it by.
+    /// What Triton opens it by.
     pub fn handle(&self) -> Handle {
         self.handle
     }
 
-    /// Its device.
-    pub fn device(&self) -> Device {
-        self.memory.device()
+    /// What [`open`](Self::open) opens it by.
+    pub fn descriptor(&self) -> Descriptor {
+        let (offset, size) = (self.view.range.start, self.size_in_bytes());
+        Descriptor { handle: self.handle, device: self.device.uuid(), offset, size }
     }
 
-    /// `len` elements from byte `offset` on.
-    pub fn slice<T: DeviceCopy>(&self, offset: usize, len: usize) -> Result<Slice<'_, T>> {
-        self.check::<T>(offset, len)?;
-        // SAFETY: a region starts zeroed.
-        unsafe { Slice::from_allocation(&self.memory, offset, len) }
+    /// The same for only `size` bytes at `offset`. It is no protection: the handle opens all.
+    pub fn descriptor_of(&self, offset: usize, size: usize) -> Result<Descriptor> {
+        Ok(Descriptor { offset: self.locate(offset, size)?, size, ..self.descriptor() })
     }
 
-    /// `len` elements from byte `offset` on, for writing.
-    pub fn slice_mut<T: DeviceCopy>(
-        &mut self,
-        offset: usize,
-        len: usize,
-    ) -> Result<SliceMut<'_, T>> {
-        self.check::<T>(offset, len)?;
-        // SAFETY: a region starts zeroed; the allocation orders the work of its other holders.
-        unsafe { SliceMut::from_allocation(&self.memory, offset, len) }
+    /// The same for one of its slots.
+    pub fn descriptor_of_slot(&self, slot: &crate::Slot) -> Result<Descriptor> {
+        self.descriptor_of(self.view.offset_of(slot)?, slot.size_in_bytes())
     }
 
-    fn check<T>(&self, offset: usize, len: usize) -> Result<()> {
-        let bytes = len.saturating_mul(size_of::<T>());
-        if offset.saturating_add(bytes) > self.size {
-            fail!(OutOfBounds, "{bytes} bytes at offset {offset} pass the region's {}", self.size);
+    /// Frees it, or closes it if it is another process's, and reports what dropping would only log.
+    /// Blocks until the work on it is done.
+    ///
+    /// # Errors
+    /// `Busy` if a slot, tensor, graph or other `Region` still has the memory, which then goes
+    /// with the last of those.
+    #[doc(alias = "destroy_shared_memory_region")]
+    pub fn destroy(self) -> Result<()> {
+        let Self { view, listed, outcome, .. } = self;
+        // One that shared an earlier opening has no report coming, even if it is the last.
+        let is_reported = Arc::weak_count(&outcome) > 0;
+        let was_last = Arc::into_inner(view.backing).is_some();
+        match lock(&outcome).take() {
+            Some(outcome) => outcome,
+            None if was_last && !is_reported => Ok(()),
+            None => fail!(Busy, "the region {:?} is still in use in this process", listed.name),
         }
-        Ok(())
+    }
+
+    pub(crate) fn device_ordinal(&self) -> usize {
+        self.device.ordinal()
+    }
+}
+
+impl RegionView {
+    /// Where `part` starts in this view.
+    pub(crate) fn offset_of(&self, part: &RegionView) -> Result<usize> {
+        let is_inside = self.range.start <= part.range.start && part.range.end <= self.range.end;
+        if !(Arc::ptr_eq(&self.backing, &part.backing) && is_inside) {
+            fail!(InvalidInput, "{part:?} is not part of this region");
+        }
+        Ok(part.range.start - self.range.start)
     }
 }

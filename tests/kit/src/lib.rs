@@ -10,7 +10,7 @@ pub mod sim;
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Completion, Trial};
-pub use need::{CAPI_VARIABLE, Need, ROOT_VARIABLE, XTASK_VARIABLE};
+pub use need::{CAPI_VARIABLE, Need, ROOT_VARIABLE, TRITON_VARIABLE, XTASK_VARIABLE};
 pub use runner::{Case, Outcome, Runner};
 
 /// Names the one case that this process is to run.
@@ -41,7 +41,7 @@ macro_rules! tests {
     ($($needs:tt => [$($test:ident),* $(,)?]),* $(,)?) => {
         pub const TESTS: &[$crate::Test] = &[$($($crate::Test {
             path: concat!(module_path!(), "::", stringify!($test)),
-            needs: { use $crate::Need::*; &$needs },
+            needs: { #[allow(unused_imports)] use $crate::Need::*; &$needs },
             run: $test,
         },)*)*];
     };

@@ -11,6 +11,8 @@ pub const XTASK_VARIABLE: &str = "GPU_TEST_XTASK";
 /// The path of gpu-mem's C library.
 pub const CAPI_VARIABLE: &str = "GPU_TEST_CAPI";
 
+/// The folder where the wheel nvidia-pytriton is unpacked.
+pub const TRITON_VARIABLE: &str = "GPU_TEST_TRITON";
 /// The checkout, or a bundle, which has its data and scripts at the same paths.
 pub const ROOT_VARIABLE: &str = "GPU_TEST_ROOT";
 
@@ -35,6 +37,10 @@ pub enum Need {
     Python(&'static str),
     /// A shared library, on the library path.
     Library(&'static str),
+    /// A Triton server.
+    Triton,
+    /// The right to act as another user.
+    Root,
     /// The `xtask` binary.
     Xtask,
     /// gpu-mem's C library.
@@ -69,6 +75,8 @@ impl Need {
             Self::Python(module) => (has_python_module(module), module),
             // SAFETY: tests name only libraries that they would load themselves.
             Self::Library(name) => (unsafe { libloading::Library::new(name) }.is_ok(), name),
+            Self::Triton => (is_set(TRITON_VARIABLE), "a Triton server in GPU_TEST_TRITON"),
+            Self::Root => (rustix::process::geteuid().is_root(), "to be run as root"),
             Self::Xtask => (is_set(XTASK_VARIABLE), "to be run by `cargo xtask`"),
             Self::Capi => (is_set(CAPI_VARIABLE), "the C library, which `cargo xtask` builds"),
             Self::WholeGpu => return None,

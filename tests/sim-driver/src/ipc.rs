@@ -1,7 +1,7 @@
 //! Memory shared between processes, as a memfd that the other side opens through `/proc`.
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -33,6 +33,14 @@ impl Pages {
     }
 }
 
+fn reopen(descriptor: RawFd) -> Status<File> {
+    File::options()
+        .read(true)
+        .write(true)
+        .open(format!("/proc/self/fd/{descriptor}"))
+        .map_err(|_| INVALID_VALUE)
+}
+
 entry_points!(
     fn cuIpcGetMemHandle(sim: &mut Sim, out: &mut [u8; 64], address: u64) -> Status {
         let mapping = sim.memory.mappings.get(&address).filter(|it| it.origin == Origin::Allocated);
@@ -55,6 +63,24 @@ entry_points!(
             File::options().read(true).write(true).open(path).map_err(|_| INVALID_VALUE)?.into(),
         );
         sim.add_mapping(out, pages, Origin::Opened)
+    }
+
+    fn cuMemExportToShareableHandle(sim: &mut Sim, out: &mut RawFd, memory: usize) -> Status {
+        give(out, reopen(sim.memory.handles[&memory].share())?.into_raw_fd())
+    }
+
+    fn cuMemImportFromShareableHandle(sim: &mut Sim, out: &mut usize, descriptor: RawFd) -> Status {
+        let name =
+            std::fs::read_link(format!("/proc/self/fd/{descriptor}")).map_err(|_| INVALID_VALUE)?;
+        if !name.to_string_lossy().starts_with("/memfd:sim-driver") {
+            return Err(INVALID_VALUE);
+        }
+        let file = reopen(descriptor)?;
+        let pages = Pages::new(file.metadata().unwrap().len(), None)?;
+        pages.back_with(file.into());
+        *out = sim.new_handle();
+        sim.memory.handles.insert(*out, pages);
+        Ok(())
     }
 
     fn cuIpcCloseMemHandle(sim: &mut Sim, address: u64) -> Status {

@@ -65,9 +65,12 @@ entry_points!(
     fn cuMemMap(sim: &mut Sim, start: u64, len: u64, _offset: u64, handle: usize) -> Status {
         check_granular(start)?;
         let pages = sim.memory.handles[&handle].clone();
+        if len != pages.len {
+            return Err(INVALID_VALUE);
+        }
         let reservation = sim.memory.reservations.range(..=start).next_back();
         let is_reserved = reservation.is_some_and(|(first, size)| start + len <= first + size);
-        if !is_reserved || len != pages.len || sim.has_mapping_in(start, len) {
+        if !is_reserved || sim.has_mapping_in(start, len) {
             misuse(format!("{len} bytes are mapped at {start:#x}, which is not reserved and free"));
         }
         let device = pages.device.unwrap_or(0);

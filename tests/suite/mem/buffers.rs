@@ -118,7 +118,7 @@ fn empty_buffers_make_no_driver_call() -> TestResult {
     let before = sim::calls("");
     let mut empty = to_device(&[0f32; 0], &stream)?;
     empty.copy_from(&Buffer::zeroed(0, &other)?, &other)?;
-    assert_eq!(empty.to_host(&other)?, []);
+    assert!(empty.to_host(&other)?.is_empty());
     drop(empty);
     assert_eq!(sim::calls(""), before);
     Ok(())

@@ -79,6 +79,7 @@ fn a_third_stream_still_waits_for_the_first() -> TestResult {
     let (device, [a, b, c]) = streams()?;
     let (pool, mut kept) = (capped(&device, 16 * MIB)?, Buffer::zeroed(4 * MIB, &a)?);
     let block = filled(&pool, 16 * MIB, 1, &a)?;
+    a.synchronize()?;
     hold(&a)?;
     kept.copy_from(&block, &a)?;
     drop(block);

@@ -10,7 +10,7 @@ use gpu_jit::Toolkit;
 
 use super::workloads::Workload;
 use crate::process::Run;
-use crate::{capi, wheels, workspace};
+use crate::{capi, peers, wheels, workspace};
 
 #[derive(Clone, Copy)]
 pub struct Timing {
@@ -25,10 +25,6 @@ impl fmt::Display for Timing {
 }
 
 type Column = (&'static str, Vec<Timing>);
-
-pub fn rmm_wheels() -> Result<PathBuf> {
-    wheels::download("rmm-26.10.0", &["librmm-cu13==26.10.0", "rapids-logger==0.3.0"])
-}
 
 fn flag(prefix: &str, path: &Path) -> OsString {
     OsString::from_iter([prefix.as_ref(), path.as_os_str()])
@@ -49,7 +45,7 @@ fn link(folders: &[PathBuf], prefix: &str) -> Result<[OsString; 2]> {
 pub fn measure(toolkit: &Toolkit, workloads: &[Workload]) -> Result<(Vec<Timing>, Vec<Column>)> {
     let scratch = tempfile::tempdir()?;
     let folder = scratch.path();
-    wheels::unpack(&rmm_wheels()?, folder)?;
+    wheels::unpack(&peers::rmm_wheels()?, folder)?;
     let find_torch =
         "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])";
     let torch = Command::new("python3")

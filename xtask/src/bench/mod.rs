@@ -3,12 +3,13 @@
 mod alloc;
 mod alloc_peers;
 mod footprint;
+mod handover;
+mod region;
 mod table;
 mod training;
 mod transfer;
 mod workloads;
 
-use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -17,13 +18,16 @@ use clap::ValueEnum;
 use gpu_core::Device;
 
 use crate::process::Run;
-use crate::{toolkit, workspace};
+use crate::{peers, toolkit, workspace};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Which to run; without a name, all
     #[arg(value_name = "NAME")]
     names: Vec<Name>,
+    /// Be the second process of `handover`, given a name and a descriptor
+    #[arg(long, hide = true, num_args = 2)]
+    reader: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -36,16 +40,18 @@ enum Name {
     Transfer,
     /// A PyTorch training job on the pool, beside its own allocator
     Training,
+    /// Writing and reading a CUDA region, beside tritonclient
+    Region,
+    /// The channel, beside raw driver calls and torch.multiprocessing
+    Handover,
 }
 
-/// The folders of wheels that a bundle has to carry.
-pub fn peer_wheels() -> Result<Vec<PathBuf>> {
-    Ok(vec![alloc_peers::rmm_wheels()?])
-}
-
-pub fn run(Options { names }: Options) -> Result<()> {
+pub fn run(Options { names, reader }: Options) -> Result<()> {
     let device = workspace::gpus().context("benchmarks need a GPU")?[0];
     let toolkit = toolkit::require()?;
+    if let [name, descriptor] = &reader[..] {
+        return handover::read(&device, name, descriptor);
+    }
     let ((major, minor), cores) =
         (gpu_core::driver_version()?, std::thread::available_parallelism()?);
     println!("{}, driver for CUDA {major}.{minor}, {cores} cores", device.name());
@@ -56,6 +62,8 @@ pub fn run(Options { names }: Options) -> Result<()> {
             Name::Footprint => footprint::run(&device),
             Name::Transfer => transfer::run(&device),
             Name::Training => training::run(),
+            Name::Region => region::run(&device),
+            Name::Handover => handover::run(&device),
         };
         if let Err(error) = outcome.and_then(|()| release_memory(&device)) {
             eprintln!("{name:?}: {error:#}");
@@ -94,7 +102,11 @@ fn race<const N: usize>(mut contenders: [&mut dyn FnMut() -> Result<()>; N]) -> 
 /// Runs a script of `tests/peers`, whose last line of output is JSON.
 fn python(script: &str, arguments: &[&std::ffi::OsStr]) -> Result<serde_json::Value> {
     let script = workspace::root().join("tests/peers").join(script);
-    let output = Command::new("python3").arg(script).args(arguments).read()?;
+    let output = Command::new("python3")
+        .env("PYTHONPATH", peers::python_path()?)
+        .arg(script)
+        .args(arguments)
+        .read()?;
     Ok(serde_json::from_str(output.lines().last().unwrap_or(""))?)
 }
 

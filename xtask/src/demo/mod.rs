@@ -134,7 +134,7 @@ fn on_gpu<T: Number>(
 
     let name = format!("twice<{}>", T::CUDA_NAME);
     let twice = compile(&name, device.arch(), steps)?.load(&device)?.kernel(&name)?;
-    let mut region = Region::create(&device, "demo", input.size_in_bytes())?;
+    let region = Region::create(&device, "demo", input.size_in_bytes().max(1))?;
     steps.done("loaded the kernel and created a CUDA IPC region");
 
     let count = input.len();
@@ -164,8 +164,8 @@ fn without_gpu<T: Number>(
     compile(&format!("twice<{}>", T::CUDA_NAME), "sm_90".parse()?, steps)?;
 
     let (key, size) = (format!("/gpu-demo-{}", std::process::id()), array.len() * size_of::<T>());
-    let mut region = SystemRegion::create(&key, size)?;
-    region.write(0, bytemuck::cast_slice(&Vec::from_iter(array.iter().copied())))?;
+    let region = SystemRegion::create_new("demo", &key, size.max(1))?;
+    region.write(0, &[array])?;
     steps.done(format!("wrote the input, {size} bytes, to a system region"));
 
     options.run_second("--key", &key)?;

@@ -15,7 +15,8 @@ use super::reference::Number;
 pub fn check_region<T: Number>(handle: &str, input: &ArrayD<T>, steps: &mut Steps) -> Result<()> {
     let (device, size) = (Device::new(0)?, input.len() * size_of::<T>());
     // SAFETY: the first process keeps the region until this one has ended.
-    let region = unsafe { Region::open(&device, &Handle::from_base64(handle)?, size) }?;
+    let region =
+        unsafe { Region::open_handle(&device, "demo", &Handle::from_base64(handle)?, size) }?;
     steps.done("opened the region by its base64 handle");
     check(Tensor::from_region(&region, 0, T::DTYPE, input.shape())?, input, T::twice, steps)
 }
@@ -25,14 +26,9 @@ pub fn check_system_region<T: Number>(
     input: &ArrayD<T>,
     steps: &mut Steps,
 ) -> Result<()> {
-    let region = SystemRegion::attach(key, input.len() * size_of::<T>())?;
+    let region = SystemRegion::attach("demo", key, 0, (input.len() * size_of::<T>()).max(1))?;
     steps.done("attached to the region by its key");
-    check(
-        Tensor::from_system_region(&region, 0, T::DTYPE, input.shape())?,
-        input,
-        |value| value,
-        steps,
-    )
+    check(Tensor::from_region(&region, 0, T::DTYPE, input.shape())?, input, |value| value, steps)
 }
 
 fn check<T: Number>(

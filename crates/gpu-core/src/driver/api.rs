@@ -148,10 +148,14 @@ driver_functions! {
     cuMemUnmap(ptr: u64, bytes: usize);
     cuMemSetAccess(ptr: u64, bytes: usize, access: *const AccessDescription, count: usize);
 
+    cuMemExportToShareableHandle(descriptor: *mut i32, memory: u64, kind: u32, flags: u64);
+    cuMemImportFromShareableHandle(memory: *mut u64, descriptor: usize, kind: u32);
+
     cuIpcGetMemHandle(handle: *mut IpcHandle, ptr: u64);
     cuIpcOpenMemHandle "_v2" (ptr: *mut u64, handle: IpcHandle, flags: u32);
     cuIpcCloseMemHandle(ptr: u64);
 
+    cuMemcpyDtoH "_v2" (to: *mut c_void, from: u64, bytes: usize);
     cuMemcpyAsync(to: u64, from: u64, bytes: usize, stream: Handle);
     cuMemcpyPeerAsync(
         to: u64, to_context: Handle, from: u64, from_context: Handle, bytes: usize, stream: Handle

@@ -70,6 +70,10 @@ impl AccessDescription {
     pub fn read_write(device: crate::Device) -> Self {
         Self { location: Location::device(device), flags: 3 }
     }
+
+    pub fn read_only(device: crate::Device) -> Self {
+        Self { location: Location::device(device), flags: 1 }
+    }
 }
 
 /// `CUipcMemHandle`.

@@ -1,5 +1,6 @@
 //! The ordering state that each piece of memory carries.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::usage::Usage;
@@ -27,9 +28,9 @@ impl Tracker {
         self.usage.get().is_none()
     }
 
-    /// The ends of all work on the memory so far, on its home too unless the tracker is empty.
-    pub fn fences(&self) -> Vec<Fence> {
-        self.usage.get().map(|usage| usage.fences()).unwrap_or_default()
+    /// The ends of all work on `range` so far, unless only the home has used the memory.
+    pub fn fences(&self, range: Range<usize>) -> Vec<Fence> {
+        self.usage.get().map(|usage| usage.fences(range)).unwrap_or_default()
     }
 
     /// Calls `release` once no graph holds the memory, with the ends of the work on it that the

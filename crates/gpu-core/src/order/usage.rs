@@ -42,10 +42,12 @@ impl Claim {
     }
 
     fn collides_with(&self, other: &Claim) -> bool {
-        self.access.max(other.access) == Access::Write
-            && self.range.start < other.range.end
-            && other.range.start < self.range.end
+        self.access.max(other.access) == Access::Write && overlap(&self.range, &other.range)
     }
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start < b.end && b.start < a.end
 }
 
 /// A claim whose work has been queued.
@@ -189,8 +191,10 @@ impl Usage {
         lock(&self.state).initialized_by = None;
     }
 
-    pub(super) fn fences(&self) -> Vec<Fence> {
-        lock(&self.state).queued.iter_mut().map(Queued::fence).collect()
+    pub(super) fn fences(&self, range: Range<usize>) -> Vec<Fence> {
+        let mut state = lock(&self.state);
+        let overlapping = state.queued.iter_mut().filter(|it| overlap(&it.claim.range, &range));
+        overlapping.map(Queued::fence).filter(|fence| !fence.seen_done()).collect()
     }
 
     pub(super) fn release_on_drop(&self, release: Release) {

@@ -14,7 +14,7 @@ pub struct DeviceArray<T, D = IxDyn> {
 }
 
 /// The number of elements in a shape that ndarray would accept.
-fn element_count(shape: &impl Dimension) -> Result<usize> {
+pub fn element_count(shape: &impl Dimension) -> Result<usize> {
     let mut lengths = shape.slice().iter().map(|len| (*len).max(1));
     match lengths.try_fold(1usize, usize::checked_mul).map(isize::try_from) {
         Some(Ok(_)) => Ok(shape.size()),

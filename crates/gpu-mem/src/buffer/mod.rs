@@ -7,7 +7,7 @@ mod pinned;
 mod slice;
 mod uninit;
 
-pub use array::DeviceArray;
+pub use array::{DeviceArray, element_count};
 pub use owned::Buffer;
 pub use pinned::PinnedBuffer;
 pub use slice::{Slice, SliceMut};

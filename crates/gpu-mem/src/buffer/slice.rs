@@ -71,12 +71,25 @@ impl<'a, T: DeviceCopy> Slice<'a, T> {
         offset: usize,
         len: usize,
     ) -> Result<Self> {
+        if !(allocation.ptr().address() as usize)
+            .wrapping_add(offset)
+            .is_multiple_of(align_of::<T>())
+        {
+            fail!(InvalidInput, "offset {offset} is not aligned to {} bytes", align_of::<T>());
+        }
+        // SAFETY: the caller's.
+        unsafe { Self::unaligned(allocation, offset, len) }
+    }
+
+    /// As `from_allocation`, for copies only. Not public API.
+    ///
+    /// # Safety
+    /// Those bytes are initialised.
+    #[doc(hidden)]
+    pub unsafe fn unaligned(allocation: &'a Allocation, offset: usize, len: usize) -> Result<Self> {
         let (bytes, size) = (size_of_elements::<T>(len)?, allocation.size_in_bytes());
         if offset.checked_add(bytes).is_none_or(|end| end > size) {
             fail!(OutOfBounds, "{bytes} bytes at offset {offset} pass the end of {size} bytes");
-        }
-        if !offset.is_multiple_of(align_of::<T>()) {
-            fail!(InvalidInput, "offset {offset} is not a multiple of {}", align_of::<T>());
         }
         Ok(Self { allocation, offset, len, _elements: PhantomData })
     }
@@ -133,25 +146,10 @@ impl<'a, T: DeviceCopy> Slice<'a, T> {
 }
 
 impl<'a, T: DeviceCopy> SliceMut<'a, T> {
-    /// The caller has the elements borrowed exclusively for `'a`.
-    pub(crate) fn exclusive(shared: Slice<'a, T>) -> Self {
+    /// The caller may write the elements for `'a`. Not public API.
+    #[doc(hidden)]
+    pub fn exclusive(shared: Slice<'a, T>) -> Self {
         Self { shared, _elements: PhantomData }
-    }
-
-    /// `len` elements that start `offset` bytes into `allocation`.
-    ///
-    /// # Safety
-    /// Those bytes are initialised, and no other slice overlaps them while this one lives.
-    ///
-    /// # Errors
-    /// As for [`Slice::from_allocation`].
-    pub unsafe fn from_allocation(
-        allocation: &'a Allocation,
-        offset: usize,
-        len: usize,
-    ) -> Result<Self> {
-        // SAFETY: the caller's.
-        unsafe { Slice::from_allocation(allocation, offset, len) }.map(Self::exclusive)
     }
 
     /// Its elements, for reading.

@@ -116,6 +116,26 @@ impl<'a, T: Copy> Strided<'a, T> {
     }
 }
 
+/// Writes `host`'s elements to `out` in C order.
+///
+/// # Safety
+/// `out` has room for them, at any alignment, and is not inside `host`.
+pub unsafe fn gather_to<H: crate::HostData + ?Sized>(host: &H, out: *mut u8) {
+    #[repr(C, packed)]
+    struct Unaligned<T>(T);
+    let view = host.host_view();
+    // SAFETY: the caller's.
+    unsafe {
+        match view.as_slice() {
+            Some(elements) => out.copy_from(elements.as_ptr().cast(), size_of_val(elements)),
+            None => {
+                let out = std::slice::from_raw_parts_mut(out.cast(), view.len());
+                Strided::new(view).gather(0, out, Unaligned);
+            }
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use ndarray::{ArrayD, Slice};

@@ -14,6 +14,7 @@ mod upload;
 
 pub use convert::Numeric;
 pub(crate) use download::{to_slice, to_vec};
+pub use gather::gather_to;
 pub use host_data::HostData;
 pub(crate) use on_device::{copy, fill};
 pub use pinned::{Transfer, TransferError, TransferFuture};

@@ -65,12 +65,16 @@ pub(crate) fn copy<T: DeviceCopy>(
         return Ok(());
     }
     let (size, queue) = (to.size_in_bytes(), Handle(stream.as_raw()));
+    // Borrows rule this out, except in memory that is shared.
+    if to.ptr().address().abs_diff(from.ptr().address()) < size as u64 {
+        gpu_core::fail!(InvalidInput, "a copy's source and target overlap");
+    }
     stream.submit(|submission| {
         let source = from.declare(submission, Access::Read)?.address();
         let target = to.shared.declare(submission, Access::Write)?.address();
         let is_near =
             |holder: Option<_>| holder.is_none_or(|it| stream.device().has_peer_access(&it));
-        // SAFETY: both ranges are declared and of one size; the borrows keep them apart.
+        // SAFETY: both ranges are declared and of one size; they are apart.
         Ok(unsafe {
             match (to.resident_on(), from.resident_on()) {
                 (Some(there), Some(here)) if !is_near(Some(there)) || !is_near(Some(here)) => {

@@ -1,0 +1,146 @@
+//! The end that reads the slots and gives them back.
+#![forbid(unsafe_code)]
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpu_core::internal::report;
+use gpu_core::{DType, Device, Error, ErrorKind, Result, fail};
+
+use super::control::{Control, Queue};
+use super::message::{self, WORDS};
+use super::port::Port;
+use crate::{FdRegion, Link, RegionView};
+
+/// The receiving end of a channel. What was sent before the sender went is still received, whole.
+#[derive(Debug)]
+pub struct Receiver {
+    port: Arc<Port>,
+    received: u64,
+}
+
+/// A read-only tensor in a slot.
+///
+/// Dropping it blocks until this process's work on it is done, and gives the slot back.
+#[derive(Debug)]
+pub struct Received {
+    view: RegionView,
+    lease: Arc<Lease>,
+    dtype: DType,
+    shape: Vec<usize>,
+}
+
+crate::derefs_to_view!(Received);
+
+#[derive(Debug)]
+struct Lease {
+    port: Arc<Port>,
+    slot: Option<usize>,
+}
+
+impl Receiver {
+    /// Blocks until the other end has made its [`Sender`](super::Sender), and maps the slots.
+    pub fn new(mut link: Link) -> Result<Self> {
+        let control = Control::open(FdRegion::receive(&mut link)?)?;
+        let data = FdRegion::receive(&mut link)?;
+        Ok(Self { port: Port::new(link, control, data, Queue::Released)?, received: 0 })
+    }
+
+    /// The device that holds the slots, or `None` for host memory.
+    pub fn device(&self) -> Option<Device> {
+        self.port.data.device()
+    }
+
+    /// Blocks until a tensor has come.
+    pub fn receive(&mut self) -> Result<Received> {
+        loop {
+            if let Some(tensor) = self.receive_timeout(Duration::MAX)? {
+                return Ok(tensor);
+            }
+        }
+    }
+
+    /// The next tensor, if it has come.
+    pub fn try_receive(&mut self) -> Result<Option<Received>> {
+        self.receive_timeout(Duration::ZERO)
+    }
+
+    /// Blocks until a tensor has come, or for `timeout` at most.
+    pub fn receive_timeout(&mut self, timeout: Duration) -> Result<Option<Received>> {
+        let port = &self.port;
+        let Some(message) =
+            port.wait_for(timeout, || port.control.peek(Queue::Sent, self.received))?
+        else {
+            return Ok(None);
+        };
+        let (dtype, shape) = message::decode(&message)?;
+        let size =
+            message::checked_size(dtype, &shape, port.control.slot_size).map_err(|error| {
+                Error::new(ErrorKind::InvalidData, error).context("the other end's tensor")
+            })?;
+        let slot = port.hand_over(message[0], true)?;
+        self.received += 1;
+        let lease = Arc::new(Lease { port: port.clone(), slot: Some(slot) });
+        Ok(Some(Received { view: port.view(slot, size, lease.clone()), lease, dtype, shape }))
+    }
+}
+
+impl AsFd for Receiver {
+    /// After [`try_receive`](Self::try_receive) has given `None`, it becomes readable when a tensor
+    /// has come or the sender is gone.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.port.descriptor()
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        self.port.close();
+    }
+}
+
+impl Received {
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Its shape. The elements are in C order.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// As dropping it, but it reports a failure of the work on it.
+    ///
+    /// # Errors
+    /// `Busy` if a tensor still views the slot, which then goes back with that.
+    pub fn release(self) -> Result<()> {
+        drop(self.view);
+        match Arc::into_inner(self.lease) {
+            Some(mut lease) => lease.release(),
+            None => fail!(Busy, "a tensor still views the slot"),
+        }
+    }
+}
+
+impl Lease {
+    fn release(&mut self) -> Result<()> {
+        let Some(slot) = self.slot.take() else { return Ok(()) };
+        let port = &self.port;
+        port.data.backing.synchronize(port.range_of(slot, port.control.slot_size))?;
+        port.hand_over(slot as u64, false)?;
+        let mut message = [0; WORDS];
+        message[0] = slot as u64;
+        match port.post(&message) {
+            Err(error) if error.kind() == ErrorKind::Disconnected => Ok(()),
+            posted => posted,
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        report("releasing a channel's slot", self.release());
+    }
+}

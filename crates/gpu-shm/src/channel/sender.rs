@@ -1,0 +1,159 @@
+//! The end that owns the slots and fills them.
+#![forbid(unsafe_code)]
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use gpu_core::internal::lock;
+use gpu_core::{DType, Device, Result, fail};
+
+use super::control::{Control, Queue};
+use super::port::Port;
+use super::{MAX_SLOTS, message};
+use crate::{FdRegion, Link, Permission, RegionView};
+
+/// While slots are free nothing would show a dead receiver, so the socket is asked this often.
+const CHECK_PEER_EVERY: Duration = Duration::from_millis(100);
+
+/// The sending end of a channel.
+#[derive(Debug)]
+pub struct Sender {
+    port: Arc<Port>,
+    free: Arc<Mutex<Vec<usize>>>,
+    released: u64,
+    peer_seen: Instant,
+}
+
+/// A slot to fill and send. It holds what it last held. Dropping it gives it back unsent.
+#[derive(Debug)]
+pub struct Outgoing {
+    view: RegionView,
+    lease: Arc<Lease>,
+}
+
+crate::derefs_to_view!(Outgoing);
+
+#[derive(Debug)]
+struct Lease {
+    port: Arc<Port>,
+    free: Arc<Mutex<Vec<usize>>>,
+    slot: usize,
+    is_sent: AtomicBool,
+}
+
+impl Sender {
+    /// Makes `slots` slots of `slot_size` bytes on `device`, and offers them to the other end,
+    /// which calls [`Receiver::new`](super::Receiver::new). It does not wait for that.
+    pub fn on_device(link: Link, device: &Device, slots: usize, slot_size: usize) -> Result<Self> {
+        Self::new(link, slots, slot_size, |size| FdRegion::on_device(device, size))
+    }
+
+    /// As [`on_device`](Self::on_device), in host memory.
+    pub fn on_host(link: Link, slots: usize, slot_size: usize) -> Result<Self> {
+        Self::new(link, slots, slot_size, FdRegion::on_host)
+    }
+
+    fn new(
+        mut link: Link,
+        slots: usize,
+        slot_size: usize,
+        create: impl FnOnce(usize) -> Result<FdRegion>,
+    ) -> Result<Self> {
+        if !(1..=MAX_SLOTS).contains(&slots) {
+            fail!(InvalidInput, "a channel has from 1 to {MAX_SLOTS} slots, not {slots}");
+        }
+        let data = create(gpu_mem::align_size(slot_size)?.saturating_mul(slots))?;
+        let control = Control::create(slots, slot_size)?;
+        control.region.send(&mut link, Permission::ReadWrite)?;
+        data.send(&mut link, Permission::ReadOnly)?;
+        let (port, free) =
+            (Port::new(link, control, data, Queue::Sent)?, (0..slots).rev().collect());
+        Ok(Self { port, free: Arc::new(Mutex::new(free)), released: 0, peer_seen: Instant::now() })
+    }
+
+    /// Blocks until a slot is free.
+    pub fn acquire(&mut self) -> Result<Outgoing> {
+        loop {
+            if let Some(slot) = self.acquire_timeout(Duration::MAX)? {
+                return Ok(slot);
+            }
+        }
+    }
+
+    /// A free slot, if there is one now.
+    pub fn try_acquire(&mut self) -> Result<Option<Outgoing>> {
+        self.acquire_timeout(Duration::ZERO)
+    }
+
+    /// Blocks until a slot is free, or for `timeout` at most.
+    pub fn acquire_timeout(&mut self, timeout: Duration) -> Result<Option<Outgoing>> {
+        let Self { port, free, released, peer_seen } = self;
+        if peer_seen.elapsed() > CHECK_PEER_EVERY {
+            port.drain()?;
+            *peer_seen = Instant::now();
+        }
+        let slot = port.wait_for(timeout, || {
+            while let Some(message) = port.control.peek(Queue::Released, *released)? {
+                let slot = port.hand_over(message[0], false)?;
+                lock(free).push(slot);
+                *released += 1;
+            }
+            Ok(lock(free).pop())
+        })?;
+        Ok(slot.map(|slot| {
+            let lease = Arc::new(Lease {
+                port: port.clone(),
+                free: free.clone(),
+                slot,
+                is_sent: false.into(),
+            });
+            Outgoing { view: port.view(slot, port.control.slot_size, lease.clone()), lease }
+        }))
+    }
+}
+
+impl AsFd for Sender {
+    /// After [`try_acquire`](Self::try_acquire) has given `None`, it becomes readable when a slot
+    /// is free or the receiver is gone.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.port.descriptor()
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        self.port.close();
+    }
+}
+
+impl Outgoing {
+    /// Sends the slot's first bytes as a C-order tensor. Blocks until this process's work on the
+    /// slot is done, and never for the receiver.
+    ///
+    /// # Errors
+    /// `OutOfBounds` if the tensor is larger than the slot; `Busy` if a tensor still views the
+    /// slot; `Disconnected`.
+    pub fn send(self, dtype: DType, shape: &[usize]) -> Result<()> {
+        let Self { view, lease } = self;
+        message::checked_size(dtype, shape, view.size_in_bytes())?;
+        // One reference is the view's. Only a holder can make more.
+        if Arc::strong_count(&lease) > 2 {
+            fail!(Busy, "a tensor still views the slot that is to be sent");
+        }
+        view.synchronize()?;
+        lease.port.hand_over(lease.slot as u64, true)?;
+        lease.is_sent.store(true, Ordering::Relaxed);
+        lease.port.post(&message::encode(lease.slot, dtype, shape))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if !*self.is_sent.get_mut() {
+            lock(&self.free).push(self.slot);
+            self.port.ring_own_bell();
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Memory shared as a file descriptor.
+#![forbid(unsafe_code)]
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use gpu_core::{Device, Result, Uuid, fail};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
+
+use crate::handle::field;
+use crate::host_memory::{Mapping, check_size, reserve};
+use crate::view::{Backing, Memory};
+use crate::{Link, RegionView, device_memory, os_error};
+
+const MAGIC: &[u8; 4] = b"GSHF";
+const VERSION: u16 = 1;
+const MESSAGE_LEN: usize = 40;
+
+/// What the receiver of an [`FdRegion`] may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Permission {
+    /// Its mapping cannot be written. That guards against mistakes, not against a hostile process.
+    ReadOnly,
+    /// Read and write.
+    ReadWrite,
+}
+
+/// Device or host memory that is sent over a [`Link`].
+///
+/// It lives until its last holder in any process is gone, however that ends, and leaves nothing
+/// behind. Dropping device memory blocks until this process's work on it is done.
+#[derive(Debug)]
+pub struct FdRegion {
+    pub(crate) view: RegionView,
+    descriptor: OwnedFd,
+}
+
+crate::derefs_to_view!(FdRegion);
+
+impl FdRegion {
+    /// `size` zero bytes on `device`, which takes whole pages of 2 MiB. Blocks until they are zeroed.
+    pub fn on_device(device: &Device, size: usize) -> Result<Self> {
+        check_size(size)?;
+        let (allocation, descriptor) = device_memory::create_with_descriptor(device, size)?;
+        Ok(Self::new(Memory::Device(allocation), size, false, descriptor))
+    }
+
+    /// `size` zero bytes of host memory, which nobody can shrink.
+    pub fn on_host(size: usize) -> Result<Self> {
+        check_size(size)?;
+        // Reserving would go on until the kernel kills something.
+        let system = rustix::system::sysinfo();
+        let installed = (system.totalram + system.totalswap) as usize * system.mem_unit as usize;
+        if size > installed {
+            fail!(OutOfMemory, "asked for {size} bytes, and the machine has {installed}");
+        }
+        let file = memfd_create("gpu-shm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+            .map_err(os_error)?;
+        reserve(file.as_fd(), size)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
+            .map_err(os_error)?;
+        Ok(Self::new(Memory::Host(Mapping::new(file.as_fd(), 0, size, false)?), size, false, file))
+    }
+
+    fn new(memory: Memory, size: usize, is_read_only: bool, descriptor: OwnedFd) -> Self {
+        Self { view: RegionView::new(Backing::new(memory, is_read_only), 0..size), descriptor }
+    }
+
+    /// Sends it to the other end, which calls [`receive`](Self::receive). Blocks until this
+    /// process's work on it is done; later writes need a signal of your own.
+    pub fn send(&self, link: &mut Link, permission: Permission) -> Result<()> {
+        let is_read_only = permission == Permission::ReadOnly;
+        if !is_read_only {
+            self.check_writable()?;
+        }
+        self.synchronize()?;
+        let (mapped, uuid, reopened) = match &self.backing.memory {
+            Memory::Device(it) => (it.size_in_bytes(), Some(it.device().uuid().to_bytes()), None),
+            Memory::Host(_) => {
+                let reopen =
+                    || File::open(format!("/proc/self/fd/{}", self.descriptor.as_raw_fd()));
+                (self.size_in_bytes(), None, is_read_only.then(reopen).transpose()?)
+            }
+        };
+        let [size, mapped] =
+            [self.size_in_bytes(), mapped].map(|bytes| (bytes as u64).to_le_bytes());
+        let flags = [uuid.is_some().into(), is_read_only.into()];
+        let message =
+            [&MAGIC[..], &VERSION.to_le_bytes(), &flags, &size, &mapped, &uuid.unwrap_or_default()]
+                .concat();
+        link.send(&message, reopened.as_ref().map_or(self.descriptor.as_fd(), AsFd::as_fd))
+    }
+
+    /// Blocks until the other end has sent a region, and maps it.
+    ///
+    /// # Errors
+    /// `Disconnected`; `NoDevice` if this process does not see its device; `InvalidData` or the
+    /// driver's error if what came is not what it claims to be.
+    pub fn receive(link: &mut Link) -> Result<Self> {
+        let (message, descriptor) = link.receive::<MESSAGE_LEN>()?;
+        let [size, mapped] =
+            [8, 16].map(|offset| u64::from_le_bytes(field(&message, offset)) as usize);
+        let (version, [is_on_device, is_read_only]) =
+            (u16::from_le_bytes(field(&message, 4)), field(&message, 6));
+        if message.starts_with(MAGIC) && version != VERSION {
+            fail!(
+                Unsupported,
+                "the region's message has version {version}, and this release reads {VERSION}"
+            );
+        }
+        if !message.starts_with(MAGIC) || is_on_device.max(is_read_only) > 1 || size > mapped {
+            fail!(InvalidData, "the other end sent no region");
+        }
+        check_size(mapped)?;
+        let is_read_only = is_read_only == 1;
+        let memory = if is_on_device == 1 {
+            let device = Device::from_uuid(Uuid::from_bytes(field(&message, 24)))?;
+            Memory::Device(device_memory::import(
+                &device,
+                descriptor.as_fd(),
+                mapped,
+                is_read_only,
+            )?)
+        } else if fcntl_get_seals(&descriptor).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
+        {
+            Memory::Host(Mapping::new(descriptor.as_fd(), 0, mapped, is_read_only)?)
+        } else {
+            fail!(InvalidData, "the other end sent a file that it could still shrink");
+        };
+        Ok(Self::new(memory, size, is_read_only, descriptor))
+    }
+}

@@ -1,0 +1,165 @@
+//! A connection to another process, over which descriptors can pass.
+#![forbid(unsafe_code)]
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+
+use gpu_core::internal::report;
+use gpu_core::{Error, ErrorKind, Result, fail};
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg, sockopt,
+};
+
+use crate::os_error;
+
+/// Whose processes may be at the other end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Peers {
+    /// This process's effective user's.
+    #[default]
+    SameUser,
+    /// Those, and this user id's.
+    AlsoUser(u32),
+    /// Anyone's.
+    Anyone,
+}
+
+/// A Unix socket to one other process, whose user has been checked.
+///
+/// The other end counts as alive while any process has it open, a child forked with no `exec` too.
+#[derive(Debug)]
+pub struct Link(UnixStream);
+
+/// Waits for [`Link`]s under a name that is in no file system, so that nothing is ever left behind.
+/// Processes in one network namespace share such names.
+#[derive(Debug)]
+pub struct Listener {
+    socket: UnixListener,
+    peers: Peers,
+}
+
+fn at_address<T>(name: &str, open: fn(&SocketAddr) -> io::Result<T>) -> Result<T> {
+    let opened = SocketAddr::from_abstract_name(name).and_then(|address| open(&address));
+    opened.map_err(|error| {
+        let kind = match error.kind() {
+            io::ErrorKind::ConnectionRefused => ErrorKind::NotFound,
+            io::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
+            _ => ErrorKind::Io,
+        };
+        Error::new(kind, error).context(format!("the socket {name:?}"))
+    })
+}
+
+impl Listener {
+    /// Listens for this user's processes under a name of up to 107 bytes.
+    pub fn bind(name: &str) -> Result<Self> {
+        Self::bind_for(name, Peers::SameUser)
+    }
+
+    /// As [`bind`](Self::bind), for other users too.
+    pub fn bind_for(name: &str, peers: Peers) -> Result<Self> {
+        Ok(Self { socket: at_address(name, UnixListener::bind_addr)?, peers })
+    }
+
+    /// Blocks until a process that may connect has. Others are turned away.
+    pub fn accept(&self) -> Result<Link> {
+        loop {
+            if let Some(link) =
+                report("accepting a link", Link::from_socket(self.socket.accept()?.0, self.peers))
+            {
+                return Ok(link);
+            }
+        }
+    }
+}
+
+impl AsFd for Listener {
+    /// It is readable when a process is waiting to connect.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Link {
+    /// Connects to this user's [`Listener`] of that name.
+    ///
+    /// # Errors
+    /// `NotFound` if nobody listens yet.
+    pub fn connect(name: &str) -> Result<Self> {
+        Self::connect_to(name, Peers::SameUser)
+    }
+
+    /// As [`connect`](Self::connect), to another user's listener too.
+    pub fn connect_to(name: &str, peers: Peers) -> Result<Self> {
+        Self::from_socket(at_address(name, UnixStream::connect_addr)?, peers)
+    }
+
+    /// Takes a connected socket of your own, as one with a path that two containers share.
+    /// Its time-outs apply to sending and receiving regions.
+    pub fn from_socket(socket: UnixStream, peers: Peers) -> Result<Self> {
+        let user = sockopt::socket_peercred(&socket).map_err(os_error)?.uid;
+        if user != rustix::process::geteuid()
+            && peers != Peers::Anyone
+            && peers != Peers::AlsoUser(user.as_raw())
+        {
+            fail!(PermissionDenied, "the other end is user {}'s", user.as_raw());
+        }
+        socket.set_nonblocking(false)?;
+        Ok(Self(socket))
+    }
+
+    pub(crate) fn socket(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+
+    /// Sends a short message whole, with a descriptor.
+    pub(crate) fn send(&mut self, message: &[u8], descriptor: BorrowedFd<'_>) -> Result<()> {
+        let (mut space, descriptors) =
+            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [descriptor]);
+        let mut extra = SendAncillaryBuffer::new(&mut space);
+        extra.push(SendAncillaryMessage::ScmRights(&descriptors));
+        let send = || sendmsg(&self.0, &[IoSlice::new(message)], &mut extra, SendFlags::NOSIGNAL);
+        match retry_on_intr(send).map_err(os_error)? {
+            sent if sent == message.len() => Ok(()),
+            _ => fail!(Io, "the socket took only part of a message"),
+        }
+    }
+
+    /// Blocks until a message of `N` bytes has come, with its descriptor.
+    pub(crate) fn receive<const N: usize>(&mut self) -> Result<([u8; N], OwnedFd)> {
+        let (mut message, mut space) =
+            ([0; N], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut extra = RecvAncillaryBuffer::new(&mut space);
+        let receive = || {
+            recvmsg(
+                &self.0,
+                &mut [IoSliceMut::new(&mut message)],
+                &mut extra,
+                RecvFlags::CMSG_CLOEXEC,
+            )
+        };
+        let len = retry_on_intr(receive).map_err(os_error)?.bytes;
+        let descriptor = extra.drain().find_map(|extra| match extra {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        match descriptor {
+            _ if len == 0 => Err(disconnected()),
+            Some(descriptor) if len == N => Ok((message, descriptor)),
+            _ => fail!(
+                InvalidData,
+                "the other end sent no region, or this process has too many open files"
+            ),
+        }
+    }
+}
+
+pub(crate) fn disconnected() -> Error {
+    Error::new(ErrorKind::Disconnected, "the other process has closed its end, or died")
+}

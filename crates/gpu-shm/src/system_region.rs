@@ -1,0 +1,201 @@
+//! POSIX shared memory.
+#![forbid(unsafe_code)]
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use gpu_core::internal::report;
+use gpu_core::{Error, Result, fail};
+use rustix::fs::{Mode, fchmod, fstat};
+use rustix::io::Errno;
+use rustix::shm::{self, OFlags};
+
+use crate::host_memory::{Mapping, check_size, reserve};
+use crate::registry::{Listed, check_name};
+use crate::view::{Backing, Memory};
+use crate::{RegionView, os_error};
+
+/// Host memory that Triton, or any process, attaches to by a key such as `/inputs`.
+///
+/// Dropping the region that created the key removes it; those who have attached keep the memory.
+/// A killed owner leaves the key in `/dev/shm`. If another process truncates the file there, the
+/// next access raises `SIGBUS`. [`FdRegion`](crate::FdRegion) has neither fault.
+#[derive(Debug)]
+pub struct SystemRegion {
+    pub(crate) view: RegionView,
+    /// Where the mapping starts in the file: a multiple of the page size, as Triton needs.
+    pub(crate) mapped_from: usize,
+    listed: Listed,
+    key: String,
+    ownership: Option<Ownership>,
+}
+
+crate::derefs_to_view!(SystemRegion);
+
+/// How a [`SystemRegion`] is created.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct SystemRegionOptions {
+    mode: u32,
+    create_only: bool,
+}
+
+impl SystemRegionOptions {
+    /// The new key's permission bits, whatever the umask. The default is `0o600`; a server that
+    /// runs as another user needs more.
+    pub fn mode(self, mode: u32) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// Whether an existing key is an error.
+    pub fn create_only(self, create_only: bool) -> Self {
+        Self { create_only, ..self }
+    }
+
+    /// As [`SystemRegion::create`], with these options.
+    pub fn create(self, name: &str, key: &str, size: usize) -> Result<SystemRegion> {
+        check_name(name)?;
+        check_size(size)?;
+        let private = Mode::RUSR | Mode::WUSR;
+        let created = match shm::open(key, OFlags::CREATE | OFlags::EXCL | OFlags::RDWR, private) {
+            Ok(file) => Ownership::new(key, &file).and_then(|ownership| {
+                reserve(file.as_fd(), size)?;
+                fchmod(&file, Mode::from_raw_mode(self.mode & 0o777)).map_err(os_error)?;
+                SystemRegion::map(name, key, &file, (0, size), Some(ownership))
+            }),
+            Err(Errno::EXIST) if !self.create_only => open(key).and_then(|file| {
+                // Anyone can create a key, and would then read what we write.
+                if fstat(&file).map_err(os_error)?.st_uid != rustix::process::geteuid().as_raw() {
+                    fail!(
+                        PermissionDenied,
+                        "it exists and is another user's; attach to it if that is meant"
+                    );
+                }
+                SystemRegion::map(name, key, &file, (0, size), None)
+            }),
+            Err(errno) => Err(key_error(errno)),
+        };
+        created.map_err(|error| error.context(format!("creating the shared memory {key:?}")))
+    }
+}
+
+fn key_error(errno: Errno) -> Error {
+    match errno {
+        Errno::INVAL | Errno::NAMETOOLONG => Error::new(
+            gpu_core::ErrorKind::InvalidInput,
+            "a key is a `/` and up to 255 bytes with no other `/`",
+        ),
+        _ => os_error(errno),
+    }
+}
+
+fn open(key: &str) -> Result<OwnedFd> {
+    shm::open(key, OFlags::RDWR, Mode::empty()).map_err(key_error)
+}
+
+impl SystemRegion {
+    /// A new region of `size` zero bytes that only this user can open. If this user has the key
+    /// already, it attaches to that, as tritonclient does, and does not own it.
+    ///
+    /// # Errors
+    /// `Io` if `/dev/shm` has no room; `OutOfBounds` if the existing region is smaller.
+    #[doc(alias = "create_shared_memory_region")]
+    pub fn create(name: &str, key: &str, size: usize) -> Result<Self> {
+        Self::options().create(name, key, size)
+    }
+
+    /// As [`create`](Self::create), but an existing key is an error.
+    #[doc(alias = "create_only")]
+    pub fn create_new(name: &str, key: &str, size: usize) -> Result<Self> {
+        Self::options().create_only(true).create(name, key, size)
+    }
+
+    /// The defaults of [`create`](Self::create), to change.
+    pub fn options() -> SystemRegionOptions {
+        SystemRegionOptions { mode: 0o600, create_only: false }
+    }
+
+    /// `size` bytes at any `offset` of an existing region.
+    pub fn attach(name: &str, key: &str, offset: usize, size: usize) -> Result<Self> {
+        check_name(name)?;
+        check_size(size)?;
+        let attached = open(key).and_then(|file| Self::map(name, key, &file, (offset, size), None));
+        attached.map_err(|error| error.context(format!("attaching to the shared memory {key:?}")))
+    }
+
+    fn map(
+        name: &str,
+        key: &str,
+        file: &OwnedFd,
+        (offset, size): (usize, usize),
+        ownership: Option<Ownership>,
+    ) -> Result<Self> {
+        let skip = offset % rustix::param::page_size();
+        let mapping = Mapping::new(file.as_fd(), offset - skip, skip + size, false)?;
+        let view = RegionView::new(Backing::new(Memory::Host(mapping), false), skip..skip + size);
+        Ok(Self {
+            listed: Listed::new(name, &view),
+            view,
+            mapped_from: offset - skip,
+            key: key.into(),
+            ownership,
+        })
+    }
+
+    /// The name that it was given here.
+    pub fn name(&self) -> &str {
+        &self.listed.name
+    }
+
+    /// What other processes attach by.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// Whether it created the key, and so removes it.
+    pub fn is_owner(&self) -> bool {
+        self.ownership.is_some()
+    }
+
+    /// As dropping it, but it reports a failure to remove the key.
+    #[doc(alias = "destroy_shared_memory_region")]
+    pub fn destroy(mut self) -> Result<()> {
+        self.ownership.as_mut().map_or(Ok(()), Ownership::unlink)
+    }
+}
+
+#[derive(Debug)]
+struct Ownership {
+    key: Option<String>,
+    inode: u64,
+    process: u32,
+}
+
+impl Ownership {
+    fn new(key: &str, file: &OwnedFd) -> Result<Self> {
+        Ok(Self {
+            key: Some(key.into()),
+            inode: fstat(file).map_err(os_error)?.st_ino,
+            process: std::process::id(),
+        })
+    }
+
+    /// Unless this is a forked child, or the key has come to name somebody else's memory.
+    fn unlink(&mut self) -> Result<()> {
+        let Some(key) = self.key.take().filter(|_| self.process == std::process::id()) else {
+            return Ok(());
+        };
+        let inode =
+            shm::open(&key, OFlags::RDONLY, Mode::empty()).and_then(fstat).map(|it| it.st_ino);
+        match inode {
+            Ok(inode) if inode != self.inode => Ok(()),
+            _ => shm::unlink(&key)
+                .map_err(|errno| os_error(errno).context(format!("removing {key:?}"))),
+        }
+    }
+}
+
+impl Drop for Ownership {
+    fn drop(&mut self) {
+        report("dropping a system region", self.unlink());
+    }
+}

@@ -1,0 +1,119 @@
+//! What Triton's HTTP protocol says of regions, as values for serde. Send them with any client.
+//!
+//! The protocol carries no event, so a write must be complete before the request is sent.
+//! Servers since April 2026 need `--allow-client-shm=true`.
+#![forbid(unsafe_code)]
+
+use gpu_core::Result;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Serialize;
+
+use crate::{Region, RegionView, SystemRegion};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+
+/// A region as a server should know it. It serialises as the body of the register call.
+#[derive(Clone, Debug, Serialize)]
+pub struct Registration {
+    #[serde(skip)]
+    name: String,
+    #[serde(flatten)]
+    memory: Memory,
+    byte_size: usize,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+enum Memory {
+    Cuda { raw_handle: RawHandle, device_id: usize },
+    System { key: String, offset: usize },
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct RawHandle {
+    b64: String,
+}
+
+impl Registration {
+    /// Sets the device's ordinal in the server, if that differs from this process's.
+    #[must_use]
+    pub fn server_device(mut self, ordinal: usize) -> Self {
+        if let Memory::Cuda { device_id, .. } = &mut self.memory {
+            *device_id = ordinal;
+        }
+        self
+    }
+
+    /// Where to `POST` this, such as `/v2/cudasharedmemory/region/inputs/register`.
+    pub fn register_path(&self) -> String {
+        self.path("register")
+    }
+
+    /// Where to `POST` an empty body, before the region is dropped.
+    pub fn unregister_path(&self) -> String {
+        self.path("unregister")
+    }
+
+    fn path(&self, action: &str) -> String {
+        let kind = if matches!(self.memory, Memory::Cuda { .. }) { "cuda" } else { "system" };
+        format!(
+            "/v2/{kind}sharedmemory/region/{}/{action}",
+            utf8_percent_encode(&self.name, ESCAPED)
+        )
+    }
+}
+
+/// The `parameters` of an input or output tensor that lies in a region.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Parameters {
+    /// The region's name.
+    pub shared_memory_region: String,
+    /// Where the tensor starts in what was registered.
+    pub shared_memory_offset: usize,
+    /// The tensor's size, or for an output the room for it.
+    pub shared_memory_byte_size: usize,
+}
+
+macro_rules! registrable {
+    ($type:ty, |$region:ident| $memory:expr) => {
+        impl $type {
+            /// What to register it with a Triton server by.
+            #[doc(alias = "register_cuda_shared_memory", alias = "register_system_shared_memory")]
+            pub fn registration(&self) -> Registration {
+                let $region = self;
+                Registration {
+                    name: self.name().into(),
+                    memory: $memory,
+                    byte_size: self.view.range.end,
+                }
+            }
+
+            /// The parameters of a tensor of `size` bytes at `offset` of `view`, which is this
+            /// region or one of its slots.
+            #[doc(alias = "set_shared_memory")]
+            pub fn parameters(
+                &self,
+                view: &RegionView,
+                offset: usize,
+                size: usize,
+            ) -> Result<Parameters> {
+                self.view.offset_of(view)?;
+                Ok(Parameters {
+                    shared_memory_region: self.name().into(),
+                    shared_memory_offset: view.locate(offset, size)?,
+                    shared_memory_byte_size: size,
+                })
+            }
+        }
+    };
+}
+
+registrable!(Region, |region| Memory::Cuda {
+    raw_handle: RawHandle { b64: region.handle().to_base64() },
+    device_id: region.device_ordinal(),
+});
+registrable!(SystemRegion, |region| Memory::System {
+    key: region.key().into(),
+    offset: region.mapped_from
+});

@@ -1,0 +1,225 @@
+//! A range of shared memory, and reading from it.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use gpu_core::internal::{Fence, into_checked_vec};
+use gpu_core::{Device, DeviceCopy, Error, ErrorKind, Result, Stream, fail};
+use gpu_mem::internal::element_count;
+use gpu_mem::{Allocation, Slice, SliceMut};
+use ndarray::{Array, ArrayRef, Dimension, IntoDimension};
+
+use crate::host_memory::Mapping;
+use crate::slot::Taken;
+
+pub(crate) enum Memory {
+    Device(Allocation),
+    Host(Mapping),
+}
+
+/// What all views of a region in this process share.
+pub(crate) struct Backing {
+    pub memory: Memory,
+    pub is_read_only: bool,
+    pub taken: Mutex<Taken>,
+}
+
+impl Backing {
+    pub(crate) fn new(memory: Memory, is_read_only: bool) -> Arc<Self> {
+        Arc::new(Self { memory, is_read_only, taken: Mutex::default() })
+    }
+}
+
+/// Bytes that other processes may read and write too: a region, a slot, or a channel's tensor.
+///
+/// Offsets are in bytes from the view's start. Writing needs only `&self`, since no borrow could
+/// keep another process out; device work within this process is ordered as for any buffer.
+pub struct RegionView {
+    // First, so that a slot is given back while its memory is still there.
+    pub(crate) lease: Option<Arc<dyn Any + Send + Sync>>,
+    pub(crate) backing: Arc<Backing>,
+    pub(crate) range: Range<usize>,
+}
+
+impl RegionView {
+    pub(crate) fn new(backing: Arc<Backing>, range: Range<usize>) -> Self {
+        Self { lease: None, backing, range }
+    }
+
+    /// Another view of the same bytes, which keeps them, and their slot, taken. Not public API.
+    #[doc(hidden)]
+    pub fn share(&self) -> Self {
+        Self { lease: self.lease.clone(), backing: self.backing.clone(), range: self.range.clone() }
+    }
+
+    /// Its size.
+    pub fn size_in_bytes(&self) -> usize {
+        self.range.len()
+    }
+
+    /// The device that holds it, or `None` for host memory.
+    pub fn device(&self) -> Option<Device> {
+        match &self.backing.memory {
+            Memory::Device(allocation) => Some(allocation.device()),
+            Memory::Host(_) => None,
+        }
+    }
+
+    /// Whether writing is refused.
+    pub fn is_read_only(&self) -> bool {
+        self.backing.is_read_only
+    }
+
+    /// Where `bytes` bytes at `offset` start in the backing memory.
+    pub(crate) fn locate(&self, offset: usize, bytes: usize) -> Result<usize> {
+        let size = self.size_in_bytes();
+        if offset.checked_add(bytes).is_none_or(|end| end > size) {
+            fail!(OutOfBounds, "{bytes} bytes at offset {offset} pass the end of {size} bytes");
+        }
+        Ok(self.range.start + offset)
+    }
+
+    fn locate_elements<T>(&self, offset: usize, len: usize) -> Result<usize> {
+        match len.checked_mul(size_of::<T>()) {
+            Some(bytes) => self.locate(offset, bytes),
+            None => {
+                fail!(Overflow, "the size of {len} elements of {} bytes overflows", size_of::<T>())
+            }
+        }
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.is_read_only() {
+            fail!(PermissionDenied, "the region was shared read-only");
+        }
+        Ok(())
+    }
+
+    /// `len` elements of device memory, as a kernel argument or for copies in stream order.
+    ///
+    /// # Errors
+    /// `OutOfBounds`; `InvalidInput` if they are not aligned; `Unsupported` for host memory.
+    pub fn slice<T: DeviceCopy>(&self, offset: usize, len: usize) -> Result<Slice<'_, T>> {
+        let Memory::Device(allocation) = &self.backing.memory else {
+            fail!(Unsupported, "a region of host memory has no device slice; read or write it");
+        };
+        // SAFETY: every region starts zeroed.
+        unsafe { Slice::from_allocation(allocation, self.locate_elements::<T>(offset, len)?, len) }
+    }
+
+    /// As [`slice`](Self::slice), for writing. [`synchronize`](Self::synchronize) before telling
+    /// another process.
+    pub fn slice_mut<T: DeviceCopy>(&self, offset: usize, len: usize) -> Result<SliceMut<'_, T>> {
+        self.check_writable()?;
+        self.slice(offset, len).map(SliceMut::exclusive)
+    }
+
+    /// The address of its first byte, if it is host memory. Other processes may write there at
+    /// any time, so a reference made from it is the caller's risk.
+    pub fn host_ptr(&self) -> Option<*mut u8> {
+        match &self.backing.memory {
+            Memory::Host(mapping) => Some(mapping.at(self.range.start)),
+            Memory::Device(_) => None,
+        }
+    }
+
+    /// Blocks until all of this process's device work on these bytes is done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.backing.synchronize(self.range.clone())
+    }
+
+    /// Copies elements of this shape, in C order, into a new array. Blocks until that is done.
+    ///
+    /// Only those bytes move, and `offset` need not be aligned.
+    #[doc(alias = "get_contents_as_numpy")]
+    pub fn read<T: DeviceCopy, S: IntoDimension>(
+        &self,
+        offset: usize,
+        shape: S,
+    ) -> Result<Array<T, S::Dim>> {
+        let shape = shape.into_dimension();
+        let elements = self.read_vec(offset, element_count(&shape)?)?;
+        Array::from_shape_vec(shape, elements)
+            .map_err(|error| Error::new(ErrorKind::Overflow, error))
+    }
+
+    /// As [`read`](Self::read), into an existing array of any layout.
+    pub fn read_into<T: DeviceCopy, D: Dimension>(
+        &self,
+        offset: usize,
+        array: &mut ArrayRef<T, D>,
+    ) -> Result<()> {
+        let start = self.locate_elements::<T>(offset, array.len())?;
+        let is_plain = std::any::TypeId::of::<T>() == std::any::TypeId::of::<T::Bits>();
+        match (&self.backing.memory, array.as_slice_mut()) {
+            (Memory::Device(allocation), Some(out)) => {
+                // SAFETY: every region starts zeroed.
+                let slice = unsafe { Slice::unaligned(allocation, start, out.len()) }?;
+                slice.copy_to_host(out, &own_stream(&allocation.device())?)?;
+            }
+            (Memory::Host(mapping), Some(out)) if is_plain => {
+                // SAFETY: the range is mapped, and any bytes are a valid `T`.
+                unsafe { mapping.at(start).copy_to(out.as_mut_ptr().cast(), size_of_val(out)) };
+            }
+            _ => array.assign(&self.read(offset, array.raw_dim())?),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn read_vec<T: DeviceCopy>(&self, offset: usize, len: usize) -> Result<Vec<T>> {
+        let start = self.locate_elements::<T>(offset, len)?;
+        match &self.backing.memory {
+            Memory::Device(allocation) => {
+                // SAFETY: every region starts zeroed.
+                unsafe { Slice::unaligned(allocation, start, len) }?
+                    .to_host(&own_stream(&allocation.device())?)
+            }
+            Memory::Host(mapping) => {
+                let mut bits = Vec::<T::Bits>::new();
+                bits.try_reserve_exact(len)
+                    .map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
+                // SAFETY: the range is mapped, the vector has room, and any bytes are valid `Bits`.
+                unsafe {
+                    mapping.at(start).copy_to(bits.as_mut_ptr().cast(), len * size_of::<T>());
+                    bits.set_len(len);
+                }
+                into_checked_vec(bits)
+            }
+        }
+    }
+}
+
+impl Backing {
+    pub(crate) fn synchronize(&self, range: Range<usize>) -> Result<()> {
+        match &self.memory {
+            // A region's home stream is gone, so the tracker knows of every use.
+            Memory::Device(allocation) => {
+                allocation.tracker().fences(range).iter().try_for_each(Fence::synchronize)
+            }
+            Memory::Host(_) => Ok(()),
+        }
+    }
+}
+
+/// This thread's stream for blocking copies, so that they wait for nobody else's.
+pub(crate) fn own_stream(device: &Device) -> Result<Stream> {
+    thread_local!(static STREAMS: RefCell<Vec<Stream>> = const { RefCell::new(Vec::new()) });
+    let kept = STREAMS.try_with(|streams| {
+        let mut streams = streams.borrow_mut();
+        match streams.iter().find(|stream| stream.device() == *device) {
+            Some(stream) => Ok(stream.clone()),
+            None => device.new_stream().inspect(|stream| streams.push(stream.clone())),
+        }
+    });
+    kept.unwrap_or_else(|_| device.new_stream())
+}
+
+impl fmt::Debug for RegionView {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = self.device().map_or("the host".into(), |device| device.to_string());
+        write!(f, "RegionView(bytes {:?} on {place})", self.range)
+    }
+}

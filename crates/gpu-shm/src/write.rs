@@ -1,0 +1,80 @@
+//! Writing tensors back to back.
+
+use gpu_core::{Result, fail};
+use gpu_mem::{HostData, Slice, SliceMut};
+
+use crate::RegionView;
+use crate::view::{Memory, own_stream};
+
+/// Where [`RegionView::write`] has put a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Placement {
+    /// In bytes from the view's start.
+    pub offset: usize,
+    /// In bytes.
+    pub size: usize,
+}
+
+/// What can be written: any [`HostData`], or a [`ByteTensor`](crate::ByteTensor).
+pub trait TensorData: sealed::Sealed {}
+
+pub(crate) mod sealed {
+    pub trait Sealed {
+        fn encoded_size(&self) -> Option<usize>;
+
+        /// Checks the range itself, and blocks until it is written.
+        fn write_to(&self, view: &crate::RegionView, offset: usize) -> gpu_core::Result<()>;
+    }
+}
+
+impl<H: HostData> TensorData for H {}
+
+impl<H: HostData> sealed::Sealed for H {
+    fn encoded_size(&self) -> Option<usize> {
+        self.host_view().len().checked_mul(size_of::<H::Element>())
+    }
+
+    fn write_to(&self, view: &RegionView, offset: usize) -> Result<()> {
+        view.check_writable()?;
+        let start = view.locate(offset, self.encoded_size().unwrap_or(usize::MAX))?;
+        match &view.backing.memory {
+            Memory::Device(allocation) => {
+                // SAFETY: every region starts zeroed.
+                let slice = unsafe { Slice::unaligned(allocation, start, self.host_view().len()) }?;
+                SliceMut::exclusive(slice).copy_from_host(self, &own_stream(&allocation.device())?)
+            }
+            Memory::Host(mapping) => {
+                // SAFETY: the range is mapped for writing, and safe code has no reference into it.
+                unsafe { gpu_mem::internal::gather_to(self, mapping.at(start)) };
+                Ok(())
+            }
+        }
+    }
+}
+
+impl RegionView {
+    /// Writes tensors of any types and layouts back to back from `offset` on, each in C order.
+    /// Blocks until they are all there for any process to read.
+    ///
+    /// # Errors
+    /// `OutOfBounds` if they do not all fit, and then nothing is written.
+    #[doc(alias = "set_shared_memory_region")]
+    pub fn write(&self, offset: usize, tensors: &[&dyn TensorData]) -> Result<Vec<Placement>> {
+        let (mut placements, mut total) = (Vec::with_capacity(tensors.len()), 0usize);
+        for tensor in tensors {
+            let Some(size) =
+                tensor.encoded_size().filter(|size| total.checked_add(*size).is_some())
+            else {
+                fail!(Overflow, "the size of the tensors overflows");
+            };
+            placements.push(Placement { offset: offset.wrapping_add(total), size });
+            total += size;
+        }
+        self.locate(offset, total)?;
+        for (tensor, placement) in tensors.iter().zip(&placements) {
+            tensor.write_to(self, placement.offset)?;
+        }
+        Ok(placements)
+    }
+}
