@@ -39,11 +39,15 @@ pub(crate) struct Listed {
     id: u64,
 }
 
+/// The name goes into a URL, which Triton does not decode: it would register `a%20b` for `a b`,
+/// and then not find it.
 pub(crate) fn check_name(name: &str) -> Result<()> {
-    if name.is_empty() || name.len() > LONGEST_NAME || name.contains(char::is_control) {
+    let is_plain =
+        name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.~:".contains(&byte));
+    if !is_plain || name.len() > LONGEST_NAME || matches!(name, "" | "." | "..") {
         fail!(
             InvalidInput,
-            "a region's name has 1 to {LONGEST_NAME} bytes and no control character"
+            "a region's name is 1 to {LONGEST_NAME} of A-Z, a-z, 0-9 and `_-.~:`, not {name:.300?}"
         );
     }
     Ok(())

@@ -5,12 +5,9 @@
 #![forbid(unsafe_code)]
 
 use gpu_core::Result;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 
 use crate::{Region, RegionView, SystemRegion};
-
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 
 /// A region as a server should know it. It serialises as the body of the register call.
 #[derive(Clone, Debug, Serialize)]
@@ -56,10 +53,7 @@ impl Registration {
 
     fn path(&self, action: &str) -> String {
         let kind = if matches!(self.memory, Memory::Cuda { .. }) { "cuda" } else { "system" };
-        format!(
-            "/v2/{kind}sharedmemory/region/{}/{action}",
-            utf8_percent_encode(&self.name, ESCAPED)
-        )
+        format!("/v2/{kind}sharedmemory/region/{}/{action}", self.name)
     }
 }
 

@@ -173,13 +173,10 @@ fn a_damaged_control_block_is_an_error() -> TestResult {
         control.write(8 * word, &[&[value]])?;
         control.send(&mut relay, Permission::ReadWrite)?;
         data.send(&mut relay, Permission::ReadOnly)?;
+        let acquired = sender.try_acquire();
         let received = Receiver::new(far)
             .and_then(|mut it| it.try_receive().and_then(|_first| it.try_receive()));
-        assert_eq!(
-            received.and_then(|_| sender.try_acquire()).unwrap_err().kind(),
-            kind,
-            "word {word}"
-        );
+        assert_eq!(acquired.and(received).unwrap_err().kind(), kind, "word {word}");
     }
     Ok(())
 }

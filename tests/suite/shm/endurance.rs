@@ -65,7 +65,7 @@ fn kill_repeatedly(device: Option<Device>, kills: u64) -> TestResult {
     }
     let kill_one = |round: u64| {
         let (mut random, name, we_send) =
-            (fastrand::Rng::with_seed(round), unique(round), round % 2 == 0);
+            (fastrand::Rng::with_seed(round), unique(round), round.is_multiple_of(2));
         let listener = Listener::bind(&name)?;
         let (peer, link) = (Peer::again(format!("{} {name}", !we_send))?, listener.accept()?);
         let (id, (start, started)) = (peer.0.id(), std::sync::mpsc::channel());

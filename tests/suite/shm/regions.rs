@@ -62,7 +62,9 @@ fn keys_names_and_sizes_are_checked() -> TestResult {
     assert!(!file_of(&key).exists());
     assert_fails!(SystemRegion::attach("r", &key, 0, 1), NotFound);
     assert_fails!(SystemRegion::create("r", &key, 0), InvalidInput);
-    assert_fails!(SystemRegion::create("", &key, 1), InvalidInput);
+    for wrong in ["", "..", "a b", "a/../b", "a?b", "é", &"n".repeat(300)] {
+        assert_fails!(SystemRegion::create(wrong, &key, 1), InvalidInput);
+    }
     for wrong in ["", "/a/b", "/..", "/a\0b", &"k".repeat(300)] {
         assert_fails!(SystemRegion::create("r", wrong, 1), InvalidInput);
     }
@@ -76,17 +78,14 @@ fn keys_names_and_sizes_are_checked() -> TestResult {
 fn an_offset_need_not_be_aligned() -> TestResult {
     let (key, page) = (unique(0), rustix::param::page_size());
     let whole = SystemRegion::create("whole", &key, 3 * page)?;
-    let part = SystemRegion::attach("a/b \"c\"", &key, page + 5, 100)?;
+    let part = SystemRegion::attach("part", &key, page + 5, 100)?;
     part.write(1, &[&[9u8]])?;
     assert_eq!(whole.read::<u8, _>(page + 5, 2)?, array![0, 9]);
 
     let registration = part.registration();
-    assert_eq!(
-        registration.register_path(),
-        "/v2/systemsharedmemory/region/a%2Fb%20%22c%22/register"
-    );
+    assert_eq!(registration.register_path(), "/v2/systemsharedmemory/region/part/register");
     assert_eq!(json!(registration), json!({"key": key, "offset": page, "byte_size": 105}));
-    let parameters = json!({"shared_memory_region": "a/b \"c\"", "shared_memory_offset": 6, "shared_memory_byte_size": 1});
+    let parameters = json!({"shared_memory_region": "part", "shared_memory_offset": 6, "shared_memory_byte_size": 1});
     assert_eq!(json!(part.parameters(&part, 1, 1)?), parameters);
     assert_fails!(part.parameters(&whole, 0, 1), InvalidInput);
     Ok(())
@@ -138,7 +137,7 @@ fn a_wrong_handle_is_an_error() -> TestResult {
             .unwrap_err();
         assert!(error.to_string().contains("the handle is wrong"), "{error}");
     }
-    Ok(Region::create(&device, "still works", 1)?.destroy()?)
+    Ok(Region::create(&device, "still-works", 1)?.destroy()?)
 }
 
 fn a_slot_is_not_handed_on_under_running_work() -> TestResult {

@@ -37,10 +37,9 @@ impl Server {
     fn start() -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
         let wheel = PathBuf::from(std::env::var_os(test_kit::TRITON_VARIABLE).unwrap());
         let (home, backends) = (wheel.join("pytriton/tritonserver"), tempfile::tempdir()?);
-        let ask = "import os, sys, sysconfig; print(*map(sysconfig.get_config_var, ['py_version_short', 'LIBDIR']), os.pathsep.join(sys.path), sep='\\n')";
+        let ask = "import numpy, sysconfig; print(*map(sysconfig.get_config_var, ['py_version_short', 'LIBDIR']), numpy.__path__[0], sep='\\n')";
         let answer = String::from_utf8(Command::new("python3").args(["-c", ask]).output()?.stdout)?;
-        let [version, python_libraries, python_path] = answer.lines().collect::<Vec<_>>()[..]
-        else {
+        let [version, python_libraries, numpy] = answer.lines().collect::<Vec<_>>()[..] else {
             panic!("{answer}")
         };
 
@@ -57,6 +56,8 @@ impl Server {
             fs::copy(home.join(file), &copy)?;
             fs::set_permissions(copy, fs::Permissions::from_mode(0o755))?;
         }
+        // The stub ignores PYTHONPATH, and searches its own folder.
+        std::os::unix::fs::symlink(numpy, backend.join("numpy"))?;
         // Without the simulator, which the server's CUDA runtime would take for a driver.
         let inherited = std::env::var_os("LD_LIBRARY_PATH")
             .filter(|_| !test_kit::sim::is_loaded())
@@ -67,10 +68,7 @@ impl Server {
 
         let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         let mut server = Command::new(backend.join("tritonserver"));
-        server
-            .env("LD_LIBRARY_PATH", libraries)
-            .env("PYTHONPATH", python_path)
-            .env("PYTHONDONTWRITEBYTECODE", "1");
+        server.env("LD_LIBRARY_PATH", libraries).env("PYTHONDONTWRITEBYTECODE", "1");
         server.arg("--backend-directory").arg(backends.path());
         server.arg("--model-repository").arg(project_path("tests/python/triton_models"));
         server.args([
@@ -136,7 +134,7 @@ fn infer(
 
 fn the_server_takes_system_regions() -> TestResult {
     let _whole = SystemRegion::create("whole", &unique(0), 1 << 20)?;
-    let region = SystemRegion::attach("my region", &unique(0), 70_004, 100_000)?;
+    let region = SystemRegion::attach("My_region-1.~:", &unique(0), 70_004, 100_000)?;
     infer(&region, region.registration(), |view, offset, size| {
         region.parameters(view, offset, size)
     })

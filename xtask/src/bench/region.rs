@@ -22,14 +22,12 @@ pub fn run(device: &Device) -> Result<()> {
 
     let (_current, address, mut host) =
         (DeviceGuard::new(device)?, region.slice::<u8>(0, 4096)?.ptr(), [0u8; 4096]);
-    let [read_small, bare] = race([
-        &mut || Ok(region.read::<f32, _>(0, 1024).map(drop)?),
-        &mut || {
+    let [read_small, bare] =
+        race([&mut || Ok(region.read::<f32, _>(0, 1024).map(drop)?), &mut || {
             // SAFETY: both sides have that many bytes.
             Ok(unsafe { api::cuMemcpyDtoH(host.as_mut_ptr().cast(), address.address(), 4096) }
                 .map_err(Error::from)?)
-        },
-    ])?;
+        }])?;
 
     let theirs = python("tritonclient_region.py", &[SIZE.to_string().as_ref()])?;
     let mut table = Table::new(["", "ours", "peer", "ours over peer"]);
