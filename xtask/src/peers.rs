@@ -22,17 +22,24 @@ pub fn bundled() -> Result<[PathBuf; 2]> {
     Ok([rmm_wheels()?, tritonclient_wheel()?])
 }
 
+/// Wheels with compiled code fit only one version of Python.
+fn python_tag() -> Result<String> {
+    Command::new("python3")
+        .args(["-c", "import sys; print(sys.implementation.cache_tag, end='')"])
+        .read()
+}
+
 /// A `PYTHONPATH` with tritonclient, and what that needs unless Python has it.
 pub fn python_path() -> Result<OsString> {
     // Python imports straight from a wheel that has no compiled code.
     let mut paths: Vec<_> =
         tritonclient_wheel()?.read_dir()?.flatten().map(|wheel| wheel.path()).collect();
     for (module, requirement) in [("numpy", "numpy>=2.1,<3"), ("ml_dtypes", "ml-dtypes==0.5.4")] {
-        let probe = "import importlib.util as u, sys; print('' if u.find_spec(sys.argv[1]) else sys.implementation.cache_tag)";
-        let lacking_in = Command::new("python3").args(["-c", probe, module]).read()?;
-        if !lacking_in.trim().is_empty() && workspace::bundle().is_none() {
-            paths
-                .push(wheels::install(&format!("{module}-{}", lacking_in.trim()), &[requirement])?);
+        let probe =
+            "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))";
+        let has_it = Command::new("python3").args(["-c", probe, module]).status()?.success();
+        if !has_it && workspace::bundle().is_none() {
+            paths.push(wheels::install(&format!("{module}-{}", python_tag()?), &[requirement])?);
         }
     }
     paths.extend(std::env::var_os("PYTHONPATH").iter().flat_map(std::env::split_paths));
@@ -45,6 +52,9 @@ pub fn triton_server() -> Option<PathBuf> {
     if given.is_some() || workspace::bundle().is_some() {
         return given;
     }
-    let installed = wheels::install("pytriton-0.7.0", &["nvidia-pytriton==0.7.0"]);
+    // With numpy 2 the server's outputs stay zero.
+    let wheels = ["nvidia-pytriton==0.7.0", "numpy==1.26.4"];
+    let installed =
+        python_tag().and_then(|tag| wheels::install(&format!("pytriton-0.7.0-{tag}"), &wheels));
     installed.inspect_err(|error| eprintln!("no Triton server for this machine: {error:#}")).ok()
 }

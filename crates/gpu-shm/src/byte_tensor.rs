@@ -65,6 +65,9 @@ impl RegionView {
         self.locate(offset, count.saturating_mul(4))?;
         let available = self.size_in_bytes() - offset;
         let (mut fetched, mut next, mut elements) = (Vec::<u8>::new(), 0, Vec::new());
+        elements
+            .try_reserve_exact(count)
+            .map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
         let mut take = |len: usize, index: usize| {
             let end = next + len;
             if end > available {

@@ -57,7 +57,7 @@ impl FdRegion {
         }
         let file = memfd_create("gpu-shm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
             .map_err(os_error)?;
-        reserve(file.as_fd(), size)?;
+        reserve(file.as_fd(), 0, size)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
             .map_err(os_error)?;
         Ok(Self::new(Memory::Host(Mapping::new(file.as_fd(), 0, size, false)?), size, false, file))

@@ -60,7 +60,7 @@ impl fmt::Debug for Handle {
 ///
 /// It prints and parses as base64. Its format has a version, and later releases read this one's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Descriptor {
+pub struct RegionDescriptor {
     pub(crate) handle: Handle,
     pub(crate) device: Uuid,
     pub(crate) offset: usize,
@@ -71,7 +71,7 @@ const MAGIC: &[u8; 4] = b"GSHD";
 const VERSION: u32 = 1;
 const LEN: usize = 108;
 
-impl Descriptor {
+impl RegionDescriptor {
     /// The region's handle.
     pub fn handle(&self) -> Handle {
         self.handle
@@ -80,6 +80,11 @@ impl Descriptor {
     /// The device that holds it.
     pub fn device_uuid(&self) -> Uuid {
         self.device
+    }
+
+    /// Where the range starts in what the handle opens.
+    pub fn offset(&self) -> usize {
+        self.offset
     }
 
     /// The size of the range.
@@ -137,13 +142,13 @@ pub(crate) fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
     std::array::from_fn(|index| bytes[offset + index])
 }
 
-impl fmt::Display for Descriptor {
+impl fmt::Display for RegionDescriptor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&BASE64_STANDARD.encode(self.to_bytes()))
     }
 }
 
-impl FromStr for Descriptor {
+impl FromStr for RegionDescriptor {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -155,7 +160,7 @@ impl FromStr for Descriptor {
 mod tests {
     use super::*;
 
-    const EXAMPLE: Descriptor = Descriptor {
+    const EXAMPLE: RegionDescriptor = RegionDescriptor {
         handle: Handle([7; 64]),
         device: Uuid::from_bytes([9; 16]),
         offset: 256,
@@ -166,7 +171,7 @@ mod tests {
     #[test]
     fn version_1_parses() {
         let stored = "R1NIRAEAAAAAAQAAAAAAAOgDAAAAAAAACQkJCQkJCQkJCQkJCQkJCQcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwdwa4u7";
-        assert_eq!(stored.parse::<Descriptor>().unwrap(), EXAMPLE);
+        assert_eq!(stored.parse::<RegionDescriptor>().unwrap(), EXAMPLE);
         assert_eq!(EXAMPLE.to_string(), stored);
     }
 
@@ -177,8 +182,8 @@ mod tests {
             let mut altered = bytes.clone();
             altered[index / 8] ^= 1 << (index % 8);
             assert!(
-                Descriptor::from_bytes(&altered).is_err()
-                    && Descriptor::from_bytes(&bytes[..index / 8]).is_err()
+                RegionDescriptor::from_bytes(&altered).is_err()
+                    && RegionDescriptor::from_bytes(&bytes[..index / 8]).is_err()
             );
         }
     }

@@ -51,9 +51,11 @@ impl Drop for Mapping {
 }
 
 /// Gives a file its pages now, so that a lack of them is an error here and no SIGBUS later.
-pub(crate) fn reserve(file: BorrowedFd<'_>, size: usize) -> Result<()> {
-    rustix::io::retry_on_intr(|| fallocate(file, FallocateFlags::empty(), 0, size as u64))
-        .map_err(|errno| os_error(errno).context(format!("reserving {size} bytes")))
+pub(crate) fn reserve(file: BorrowedFd<'_>, offset: usize, size: usize) -> Result<()> {
+    rustix::io::retry_on_intr(|| {
+        fallocate(file, FallocateFlags::empty(), offset as u64, size as u64)
+    })
+    .map_err(|errno| os_error(errno).context(format!("reserving {size} bytes")))
 }
 
 pub(crate) fn check_size(size: usize) -> Result<()> {

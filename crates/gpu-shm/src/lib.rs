@@ -18,7 +18,7 @@ mod write;
 pub use byte_tensor::ByteTensor;
 pub use fd_region::{FdRegion, Permission};
 pub use gpu_core::{Error, ErrorKind, Result};
-pub use handle::{Descriptor, Handle};
+pub use handle::{Handle, RegionDescriptor};
 pub use link::{Link, Listener, Peers};
 pub use region::Region;
 pub use registry::{LiveRegion, live_regions};

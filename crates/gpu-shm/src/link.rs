@@ -9,6 +9,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use gpu_core::internal::report;
 use gpu_core::{Error, ErrorKind, Result, fail};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -64,16 +65,31 @@ impl Listener {
 
     /// As [`bind`](Self::bind), for other users too.
     pub fn bind_for(name: &str, peers: Peers) -> Result<Self> {
-        Ok(Self { socket: at_address(name, UnixListener::bind_addr)?, peers })
+        let socket = at_address(name, UnixListener::bind_addr)?;
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket, peers })
     }
 
     /// Blocks until a process that may connect has. Others are turned away.
     pub fn accept(&self) -> Result<Link> {
         loop {
-            if let Some(link) =
-                report("accepting a link", Link::from_socket(self.socket.accept()?.0, self.peers))
-            {
+            if let Some(link) = self.try_accept()? {
                 return Ok(link);
+            }
+            retry_on_intr(|| poll(&mut [PollFd::new(self, PollFlags::IN)], None))
+                .map_err(os_error)?;
+        }
+    }
+
+    /// A process that may connect, if one is waiting. Does not block.
+    pub fn try_accept(&self) -> Result<Option<Link>> {
+        loop {
+            let socket = match self.socket.accept() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                accepted => accepted?.0,
+            };
+            if let Some(link) = report("accepting a link", Link::from_socket(socket, self.peers)) {
+                return Ok(Some(link));
             }
         }
     }
@@ -101,7 +117,6 @@ impl Link {
     }
 
     /// Takes a connected socket of your own, as one with a path that two containers share.
-    /// Its time-outs apply to sending and receiving regions.
     pub fn from_socket(socket: UnixStream, peers: Peers) -> Result<Self> {
         let user = sockopt::socket_peercred(&socket).map_err(os_error)?.uid;
         if user != rustix::process::geteuid()
@@ -112,6 +127,11 @@ impl Link {
         }
         socket.set_nonblocking(false)?;
         Ok(Self(socket))
+    }
+
+    /// Makes waiting for a region, or for a channel's first words, fail with `Io` after this long.
+    pub fn set_timeout(&mut self, timeout: Option<std::time::Duration>) -> Result<()> {
+        Ok(self.0.set_read_timeout(timeout).and_then(|()| self.0.set_write_timeout(timeout))?)
     }
 
     pub(crate) fn socket(&self) -> BorrowedFd<'_> {

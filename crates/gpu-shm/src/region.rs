@@ -9,7 +9,7 @@ use crate::device_memory::{self, Outcome};
 use crate::host_memory::check_size;
 use crate::registry::{Listed, check_name};
 use crate::view::{Backing, Memory};
-use crate::{Descriptor, Handle, RegionView};
+use crate::{Handle, RegionDescriptor, RegionView};
 
 /// Device memory that Triton, or any process, opens by a [`Handle`].
 ///
@@ -76,7 +76,7 @@ impl Region {
         unsafe {
             Self::open(
                 name,
-                &Descriptor { handle: *handle, device: device.uuid(), offset: 0, size },
+                &RegionDescriptor { handle: *handle, device: device.uuid(), offset: 0, size },
             )
         }
     }
@@ -88,9 +88,9 @@ impl Region {
     ///
     /// # Errors
     /// `NoDevice`, naming the UUID, if this process does not see that device.
-    pub unsafe fn open(name: &str, descriptor: &Descriptor) -> Result<Self> {
+    pub unsafe fn open(name: &str, descriptor: &RegionDescriptor) -> Result<Self> {
         check_name(name)?;
-        let Descriptor { handle, offset, size, .. } = *descriptor;
+        let RegionDescriptor { handle, offset, size, .. } = *descriptor;
         let (device, outcome) = (Device::from_uuid(descriptor.device)?, Outcome::default());
         let mut known = lock(&KNOWN);
         let found = known
@@ -130,18 +130,18 @@ impl Region {
     }
 
     /// What [`open`](Self::open) opens it by.
-    pub fn descriptor(&self) -> Descriptor {
+    pub fn descriptor(&self) -> RegionDescriptor {
         let (offset, size) = (self.view.range.start, self.size_in_bytes());
-        Descriptor { handle: self.handle, device: self.device.uuid(), offset, size }
+        RegionDescriptor { handle: self.handle, device: self.device.uuid(), offset, size }
     }
 
     /// The same for only `size` bytes at `offset`. It is no protection: the handle opens all.
-    pub fn descriptor_of(&self, offset: usize, size: usize) -> Result<Descriptor> {
-        Ok(Descriptor { offset: self.locate(offset, size)?, size, ..self.descriptor() })
+    pub fn descriptor_of(&self, offset: usize, size: usize) -> Result<RegionDescriptor> {
+        Ok(RegionDescriptor { offset: self.locate(offset, size)?, size, ..self.descriptor() })
     }
 
     /// The same for one of its slots.
-    pub fn descriptor_of_slot(&self, slot: &crate::Slot) -> Result<Descriptor> {
+    pub fn descriptor_of_slot(&self, slot: &crate::Slot) -> Result<RegionDescriptor> {
         self.descriptor_of(self.view.offset_of(slot)?, slot.size_in_bytes())
     }
 

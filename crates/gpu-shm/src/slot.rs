@@ -32,7 +32,7 @@ impl Taken {
     }
 }
 
-/// Part of a region that no other slot in this process has. Dropping it gives it back.
+/// Part of a region that none of its other slots has. Dropping it gives it back.
 #[derive(Debug)]
 pub struct Slot {
     view: RegionView,

@@ -58,7 +58,7 @@ impl SystemRegionOptions {
         let private = Mode::RUSR | Mode::WUSR;
         let created = match shm::open(key, OFlags::CREATE | OFlags::EXCL | OFlags::RDWR, private) {
             Ok(file) => Ownership::new(key, &file).and_then(|ownership| {
-                reserve(file.as_fd(), size)?;
+                reserve(file.as_fd(), 0, size)?;
                 fchmod(&file, Mode::from_raw_mode(self.mode & 0o777)).map_err(os_error)?;
                 SystemRegion::map(name, key, &file, (0, size), Some(ownership))
             }),
@@ -131,6 +131,10 @@ impl SystemRegion {
     ) -> Result<Self> {
         let skip = offset % rustix::param::page_size();
         let mapping = Mapping::new(file.as_fd(), offset - skip, skip + size, false)?;
+        if ownership.is_none() {
+            // Its creator may have left it sparse.
+            reserve(file.as_fd(), offset, size)?;
+        }
         let view = RegionView::new(Backing::new(Memory::Host(mapping), false), skip..skip + size);
         Ok(Self {
             listed: Listed::new(name, &view),

@@ -41,6 +41,16 @@ impl Registration {
         self
     }
 
+    /// For gRPC: the `byte_size` that [`Parameters`] count within.
+    pub fn byte_size(&self) -> usize {
+        self.byte_size
+    }
+
+    /// For gRPC: a system region's `offset`, rounded down to a page as Triton needs.
+    pub fn offset(&self) -> usize {
+        if let Memory::System { offset, .. } = self.memory { offset } else { 0 }
+    }
+
     /// Where to `POST` this, such as `/v2/cudasharedmemory/region/inputs/register`.
     pub fn register_path(&self) -> String {
         self.path("register")

@@ -36,7 +36,8 @@ impl Backing {
 /// Bytes that other processes may read and write too: a region, a slot, or a channel's tensor.
 ///
 /// Offsets are in bytes from the view's start. Writing needs only `&self`, since no borrow could
-/// keep another process out; device work within this process is ordered as for any buffer.
+/// keep another process out; device work through one region is ordered as for any buffer. A
+/// region that was received or attached again is like another process's.
 pub struct RegionView {
     // First, so that a slot is given back while its memory is still there.
     pub(crate) lease: Option<Arc<dyn Any + Send + Sync>>,
@@ -99,6 +100,7 @@ impl RegionView {
     }
 
     /// `len` elements of device memory, as a kernel argument or for copies in stream order.
+    /// As `u8` they can start anywhere.
     ///
     /// # Errors
     /// `OutOfBounds`; `InvalidInput` if they are not aligned; `Unsupported` for host memory.

@@ -11,7 +11,7 @@ pub const XTASK_VARIABLE: &str = "GPU_TEST_XTASK";
 /// The path of gpu-mem's C library.
 pub const CAPI_VARIABLE: &str = "GPU_TEST_CAPI";
 
-/// The folder where the wheel nvidia-pytriton is unpacked.
+/// The folder where the wheels nvidia-pytriton and numpy 1 are unpacked.
 pub const TRITON_VARIABLE: &str = "GPU_TEST_TRITON";
 /// The checkout, or a bundle, which has its data and scripts at the same paths.
 pub const ROOT_VARIABLE: &str = "GPU_TEST_ROOT";

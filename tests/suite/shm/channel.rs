@@ -91,9 +91,11 @@ fn what_does_not_fit_is_refused() -> TestResult {
     assert_fails!(sender.acquire()?.send(DType::U8, &[1 << 40, 1 << 40]), Overflow);
     assert_fails!(sender.acquire()?.send(DType::U8, &[1; 17]), InvalidInput);
     let slot = sender.acquire()?;
-    let _tensor = gpu_dlpack::Tensor::from_region(&slot, 0, DType::U8, &[1])?;
-    assert_fails!(slot.send(DType::U8, &[1]), Busy);
-    assert!(sender.try_acquire()?.is_none());
+    let tensor = gpu_dlpack::Tensor::from_region(&slot, 0, DType::U8, &[1])?;
+    let (error, slot) = slot.send(DType::U8, &[1]).unwrap_err().into_parts();
+    assert!(error.kind() == ErrorKind::Busy && sender.try_acquire()?.is_none());
+    drop((tensor, sender));
+    assert_fails!(slot.unwrap().send(DType::U8, &[1]), Disconnected);
     for (slots, size) in [(0, 1), (5000, 1), (1, 0), (4096, 1 << 60)] {
         assert_fails!(Sender::on_host(linked()?.0, slots, size), InvalidInput);
     }
@@ -186,6 +188,9 @@ fn a_slot_waits_for_its_writes_and_its_reads() -> TestResult {
     // Each end has its own mapping, so only the channel orders them.
     let (mut sender, mut receiver) =
         (Sender::on_device(near, &device, 1, 4000)?, Receiver::new(far)?);
+    let slot = sender.acquire()?;
+    assert_fails!(writer.capture(|| slot.slice_mut(0, 1)?.fill(0u32, &writer)), Capturing);
+    drop(slot);
     let mut copies = Vec::new();
     for value in 1..4u32 {
         let slot = sender.acquire()?;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use gpu_core::{Device, Grid};
 use gpu_mem::PinnedBuffer;
-use gpu_shm::{Descriptor, Handle, Region, SystemRegion, live_regions};
+use gpu_shm::{Handle, Region, RegionDescriptor, SystemRegion, live_regions};
 use ndarray::array;
 use serde_json::json;
 use test_kit::{TestResult, sim, tests};
@@ -93,7 +93,7 @@ fn an_offset_need_not_be_aligned() -> TestResult {
 
 fn another_process_opens_a_slot_by_its_descriptor() -> TestResult {
     if let Some(text) = role() {
-        let descriptor: Descriptor = text.parse()?;
+        let descriptor: RegionDescriptor = text.parse()?;
         // SAFETY: the owner waits for this process.
         let [first, second] =
             ["a", "b"].map(|name| unsafe { Region::open(name, &descriptor) }.unwrap());
@@ -166,7 +166,7 @@ fn a_slot_is_not_handed_on_under_running_work() -> TestResult {
 fn the_device_is_found_by_its_uuid() -> TestResult {
     if let Some(text) = role() {
         let (devices, descriptor) = text.split_once(' ').unwrap();
-        let descriptor: Descriptor = descriptor.parse()?;
+        let descriptor: RegionDescriptor = descriptor.parse()?;
         sim::set("devices", devices.parse()?);
         // SAFETY: the owner waits for this process.
         match (devices, unsafe { Region::open("r", &descriptor) }) {

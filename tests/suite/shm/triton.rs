@@ -21,8 +21,8 @@ use super::{Peer, unique};
 use crate::support::project_path;
 
 tests! {
-    [Triton, Python("numpy")] => [the_server_takes_system_regions],
-    [Gpu, Triton, Python("numpy"), NoSanitizer] => [the_server_takes_cuda_regions],
+    [Triton] => [the_server_takes_system_regions],
+    [Gpu, Triton, NoSanitizer] => [the_server_takes_cuda_regions],
     [Python("tritonclient")] => [tritonclient_shares_a_system_region],
     [Gpu, Python("tritonclient"), Python("cuda"), NoSanitizer] => [we_open_tritonclients_cuda_region],
 }
@@ -37,9 +37,9 @@ impl Server {
     fn start() -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
         let wheel = PathBuf::from(std::env::var_os(test_kit::TRITON_VARIABLE).unwrap());
         let (home, backends) = (wheel.join("pytriton/tritonserver"), tempfile::tempdir()?);
-        let ask = "import numpy, sysconfig; print(*map(sysconfig.get_config_var, ['py_version_short', 'LIBDIR']), numpy.__path__[0], sep='\\n')";
+        let ask = "import sysconfig; print(*map(sysconfig.get_config_var, ['py_version_short', 'LIBDIR']), sep='\\n')";
         let answer = String::from_utf8(Command::new("python3").args(["-c", ask]).output()?.stdout)?;
-        let [version, python_libraries, numpy] = answer.lines().collect::<Vec<_>>()[..] else {
+        let [version, python_libraries] = answer.lines().collect::<Vec<_>>()[..] else {
             panic!("{answer}")
         };
 
@@ -57,7 +57,7 @@ impl Server {
             fs::set_permissions(copy, fs::Permissions::from_mode(0o755))?;
         }
         // The stub ignores PYTHONPATH, and searches its own folder.
-        std::os::unix::fs::symlink(numpy, backend.join("numpy"))?;
+        std::os::unix::fs::symlink(wheel.join("numpy"), backend.join("numpy"))?;
         // Without the simulator, which the server's CUDA runtime would take for a driver.
         let inherited = std::env::var_os("LD_LIBRARY_PATH")
             .filter(|_| !test_kit::sim::is_loaded())

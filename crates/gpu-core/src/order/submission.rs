@@ -129,6 +129,9 @@ impl<'a> Submission<'a> {
         access: Access,
     ) -> Result<()> {
         let timeline = self.stream.timeline();
+        if self.is_capturing() && tracker.usage().is_some_and(|usage| usage.is_handed_over()) {
+            fail!(Capturing, "a graph cannot use a channel's slot, which it would outlive");
+        }
         if let Mode::Captured(_) = self.mode {
             let usage = tracker.start_usage(home).clone();
             timeline.add_to_capture(CapturedUse { usage, range, access });

@@ -33,6 +33,12 @@ impl Tracker {
         self.usage.get().map(|usage| usage.fences(range)).unwrap_or_default()
     }
 
+    /// For idle memory whose ranges are handed to another process in turn: each use is fenced at
+    /// once, and none can be captured, since a replay could come when the range is not ours.
+    pub fn set_handed_over(&self) {
+        self.start_usage(None).set_handed_over();
+    }
+
     /// Calls `release` once no graph holds the memory, with the ends of the work on it that the
     /// home has not waited for.
     pub fn retire(self, release: impl FnOnce(Vec<Fence>) + Send + 'static) {

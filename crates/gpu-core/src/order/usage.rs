@@ -90,6 +90,7 @@ struct State {
     /// memory with shared owners, such as a graph's.
     open: Vec<(Claim, ThreadId)>,
     blocked_threads: usize,
+    is_handed_over: bool,
     /// The capture whose first replay will initialise the memory.
     initialized_by: Option<u64>,
     release: Option<Release>,
@@ -174,13 +175,22 @@ impl Usage {
                 self.claim_closed.notify_all();
             }
         }
-        match state.queued.iter_mut().find(|queued| queued.claim == claim) {
-            Some(queued) => {
-                queued.fence = queued.awaited.then(fence_now);
-                queued.waiters.clear();
-            }
-            None => add(&mut state.queued, claim),
-        }
+        let State { queued, is_handed_over, .. } = &mut *state;
+        let index = queued.iter().position(|queued| queued.claim == claim).unwrap_or_else(|| {
+            add(queued, claim);
+            queued.len() - 1
+        });
+        let queued = &mut queued[index];
+        queued.fence = (queued.awaited || *is_handed_over).then(fence_now);
+        queued.waiters.clear();
+    }
+
+    pub(super) fn set_handed_over(&self) {
+        lock(&self.state).is_handed_over = true;
+    }
+
+    pub(super) fn is_handed_over(&self) -> bool {
+        lock(&self.state).is_handed_over
     }
 
     pub(super) fn set_initialized_by(&self, capture: u64) {

@@ -24,6 +24,8 @@
 //! # Ok::<(), gpu_shm::Error>(())
 //! ```
 //!
+//! A slot cannot be used under graph capture.
+//!
 //! # With an async runtime
 //! Call `try_acquire` or `try_receive`, and after `None` wait until the end's descriptor is
 //! readable. Await your stream's event before sending or releasing, and those do not block either.
@@ -35,7 +37,7 @@ mod receiver;
 mod sender;
 
 pub use receiver::{Received, Receiver};
-pub use sender::{Outgoing, Sender};
+pub use sender::{Outgoing, SendError, Sender};
 
 /// The most slots that a channel has.
 pub const MAX_SLOTS: usize = 4096;

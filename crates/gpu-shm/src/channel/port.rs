@@ -6,6 +6,7 @@
 use std::any::Any;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,7 @@ use rustix::net::{RecvFlags, SendFlags, recv, send};
 use super::control::{Control, Queue};
 use super::message::Message;
 use crate::link::disconnected;
+use crate::view::Memory;
 use crate::{FdRegion, Link, RegionView, os_error};
 
 /// Waking a sleeping process takes tens of microseconds, as long as handing over a whole tensor.
@@ -32,6 +34,9 @@ pub(super) struct Port {
     stride: usize,
     outbox: Queue,
     pushed: Mutex<u64>,
+    is_closed: AtomicBool,
+    /// The last wait came to nothing, so the next does not spin.
+    is_idle: AtomicBool,
     link: Link,
     /// Wakes this end from within its own process.
     bell: OwnedFd,
@@ -50,6 +55,9 @@ impl Port {
         if stride.checked_mul(control.slots) != Some(data.size_in_bytes()) {
             fail!(InvalidData, "the other end's slots do not fit its region");
         }
+        if let Memory::Device(allocation) = &data.backing.memory {
+            allocation.tracker().set_handed_over();
+        }
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(os_error)?;
         let either = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(os_error)?;
         for source in [link.socket(), bell.as_fd()] {
@@ -64,6 +72,8 @@ impl Port {
             stride,
             outbox,
             pushed: Mutex::new(0),
+            is_closed: false.into(),
+            is_idle: false.into(),
             link,
             bell,
             either,
@@ -97,6 +107,9 @@ impl Port {
     }
 
     pub(super) fn post(&self, message: &Message) -> Result<()> {
+        if self.is_closed.load(Ordering::Relaxed) {
+            fail!(Disconnected, "this end of the channel has been dropped");
+        }
         let mut pushed = lock(&self.pushed);
         let must_wake = self.control.push(self.outbox, *pushed, message);
         *pushed += 1;
@@ -121,6 +134,7 @@ impl Port {
 
     /// Tells the peer that this end is gone, though slots may keep the port alive.
     pub(super) fn close(&self) {
+        self.is_closed.store(true, Ordering::Relaxed);
         let _ = rustix::net::shutdown(self.link.socket(), rustix::net::Shutdown::Both);
     }
 
@@ -147,7 +161,9 @@ impl Port {
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let start = Instant::now();
-        while start.elapsed() < timeout.min(SPIN_FOR) {
+        let spin_for =
+            if self.is_idle.swap(false, Ordering::Relaxed) { Duration::ZERO } else { SPIN_FOR };
+        while start.elapsed() < timeout.min(spin_for) {
             for _ in 0..64 {
                 if let Some(found) = attempt()? {
                     return Ok(Some(found));
@@ -166,6 +182,7 @@ impl Port {
             peer?;
             let Some(left) = timeout.checked_sub(start.elapsed()).filter(|left| !left.is_zero())
             else {
+                self.is_idle.store(true, Ordering::Relaxed);
                 return Ok(None);
             };
             let limit = Timespec::try_from(left.min(Duration::from_secs(3600))).ok();

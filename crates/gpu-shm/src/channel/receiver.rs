@@ -14,6 +14,8 @@ use super::port::Port;
 use crate::{FdRegion, Link, RegionView};
 
 /// The receiving end of a channel. What was sent before the sender went is still received, whole.
+///
+/// Dropping it, and its tensors, blocks until this process's work on the slots is done.
 #[derive(Debug)]
 pub struct Receiver {
     port: Arc<Port>,
@@ -128,7 +130,11 @@ impl Lease {
     fn release(&mut self) -> Result<()> {
         let Some(slot) = self.slot.take() else { return Ok(()) };
         let port = &self.port;
-        port.data.backing.synchronize(port.range_of(slot, port.control.slot_size))?;
+        // A slot that may still be read is never given back, and the sender must not wait for it.
+        port.data
+            .backing
+            .synchronize(port.range_of(slot, port.control.slot_size))
+            .inspect_err(|_| port.close())?;
         port.hand_over(slot as u64, false)?;
         let mut message = [0; WORDS];
         message[0] = slot as u64;

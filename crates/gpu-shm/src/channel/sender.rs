@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use gpu_core::internal::lock;
-use gpu_core::{DType, Device, Result, fail};
+use gpu_core::{DType, Device, Error, ErrorKind, Result, fail};
 
 use super::control::{Control, Queue};
 use super::port::Port;
@@ -18,6 +18,8 @@ use crate::{FdRegion, Link, Permission, RegionView};
 const CHECK_PEER_EVERY: Duration = Duration::from_millis(100);
 
 /// The sending end of a channel.
+///
+/// Dropping it, and its slots, blocks until this process's work on them is done.
 #[derive(Debug)]
 pub struct Sender {
     port: Arc<Port>,
@@ -45,7 +47,8 @@ struct Lease {
 
 impl Sender {
     /// Makes `slots` slots of `slot_size` bytes on `device`, and offers them to the other end,
-    /// which calls [`Receiver::new`](super::Receiver::new). It does not wait for that.
+    /// which calls [`Receiver::new`](super::Receiver::new). It blocks until they are zeroed, and
+    /// not for that.
     pub fn on_device(link: Link, device: &Device, slots: usize, slot_size: usize) -> Result<Self> {
         Self::new(link, slots, slot_size, |size| FdRegion::on_device(device, size))
     }
@@ -132,22 +135,67 @@ impl Outgoing {
     /// Sends the slot's first bytes as a C-order tensor. Blocks until this process's work on the
     /// slot is done, and never for the receiver.
     ///
+    /// Success does not say that the receiver is still alive.
+    ///
     /// # Errors
     /// `OutOfBounds` if the tensor is larger than the slot; `Busy` if a tensor still views the
     /// slot; `Disconnected`.
-    pub fn send(self, dtype: DType, shape: &[usize]) -> Result<()> {
-        let Self { view, lease } = self;
-        message::checked_size(dtype, shape, view.size_in_bytes())?;
-        // One reference is the view's. Only a holder can make more.
-        if Arc::strong_count(&lease) > 2 {
+    pub fn send(mut self, dtype: DType, shape: &[usize]) -> Result<(), SendError> {
+        if let Err(error) = self.check_ready(dtype, shape) {
+            return Err(SendError { error, slot: Some(Box::new(self)) });
+        }
+        let Lease { port, slot, is_sent, .. } = &*self.lease;
+        is_sent.store(true, Ordering::Relaxed);
+        (port
+            .hand_over(*slot as u64, true)
+            .and_then(|_| port.post(&message::encode(*slot, dtype, shape))))
+        .map_err(|error| SendError { error, slot: None })
+    }
+
+    fn check_ready(&mut self, dtype: DType, shape: &[usize]) -> Result<()> {
+        message::checked_size(dtype, shape, self.size_in_bytes())?;
+        self.view.lease = None;
+        let is_viewed = Arc::get_mut(&mut self.lease).is_none();
+        self.view.lease = Some(self.lease.clone());
+        if is_viewed {
             fail!(Busy, "a tensor still views the slot that is to be sent");
         }
-        view.synchronize()?;
-        lease.port.hand_over(lease.slot as u64, true)?;
-        lease.is_sent.store(true, Ordering::Relaxed);
-        lease.port.post(&message::encode(lease.slot, dtype, shape))
+        self.synchronize()
     }
 }
+
+/// A tensor that was not sent. `?` makes it an [`Error`].
+#[derive(Debug)]
+pub struct SendError {
+    error: Error,
+    slot: Option<Box<Outgoing>>,
+}
+
+impl SendError {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+
+    /// Why, and the slot as it was, unless the channel is broken.
+    pub fn into_parts(self) -> (Error, Option<Outgoing>) {
+        (self.error, self.slot.map(|slot| *slot))
+    }
+}
+
+impl From<SendError> for Error {
+    fn from(unsent: SendError) -> Self {
+        unsent.error
+    }
+}
+
+impl std::fmt::Display for SendError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for SendError {}
 
 impl Drop for Lease {
     fn drop(&mut self) {

@@ -1,10 +1,9 @@
-"""Doubles a matrix. It goes through DLPack, since the server's numpy bridge predates numpy 2."""
+"""Doubles a matrix."""
 
-import numpy
 import triton_python_backend_utils as backend
 
 
 class TritonPythonModel:
     def execute(self, requests):
-        inputs = [numpy.from_dlpack(request.inputs()[0]) for request in requests]
-        return [backend.InferenceResponse([backend.Tensor.from_dlpack("Y", 2 * x)]) for x in inputs]
+        inputs = [request.inputs()[0].as_numpy() for request in requests]
+        return [backend.InferenceResponse([backend.Tensor("Y", 2 * x)]) for x in inputs]
