@@ -22,7 +22,7 @@ use crate::{RegionView, os_error};
 #[derive(Debug)]
 pub struct SystemRegion {
     pub(crate) view: RegionView,
-    /// Where the mapping starts in the file: a multiple of the page size, as Triton needs.
+    /// Where the mapping starts in the file.
     pub(crate) mapped_from: usize,
     listed: Listed,
     key: String,

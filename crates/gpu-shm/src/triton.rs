@@ -41,14 +41,9 @@ impl Registration {
         self
     }
 
-    /// For gRPC: the `byte_size` that [`Parameters`] count within.
+    /// For gRPC: the `byte_size` that [`Parameters`] count within. A system region's `offset` is 0.
     pub fn byte_size(&self) -> usize {
         self.byte_size
-    }
-
-    /// For gRPC: a system region's `offset`, rounded down to a page as Triton needs.
-    pub fn offset(&self) -> usize {
-        if let Memory::System { offset, .. } = self.memory { offset } else { 0 }
     }
 
     /// Where to `POST` this, such as `/v2/cudasharedmemory/region/inputs/register`.
@@ -80,7 +75,7 @@ pub struct Parameters {
 }
 
 macro_rules! registrable {
-    ($type:ty, |$region:ident| $memory:expr) => {
+    ($type:ty, |$region:ident| $memory:expr, $skipped:expr) => {
         impl $type {
             /// What to register it with a Triton server by.
             #[doc(alias = "register_cuda_shared_memory", alias = "register_system_shared_memory")]
@@ -89,7 +84,7 @@ macro_rules! registrable {
                 Registration {
                     name: self.name().into(),
                     memory: $memory,
-                    byte_size: self.view.range.end,
+                    byte_size: $skipped + self.view.range.end,
                 }
             }
 
@@ -102,10 +97,11 @@ macro_rules! registrable {
                 offset: usize,
                 size: usize,
             ) -> Result<Parameters> {
-                self.view.offset_of(view)?;
+                let $region = self;
+                $region.view.offset_of(view)?;
                 Ok(Parameters {
                     shared_memory_region: self.name().into(),
-                    shared_memory_offset: view.locate(offset, size)?,
+                    shared_memory_offset: $skipped + view.locate(offset, size)?,
                     shared_memory_byte_size: size,
                 })
             }
@@ -113,11 +109,18 @@ macro_rules! registrable {
     };
 }
 
-registrable!(Region, |region| Memory::Cuda {
-    raw_handle: RawHandle { b64: region.handle().to_base64() },
-    device_id: region.device_ordinal(),
-});
-registrable!(SystemRegion, |region| Memory::System {
-    key: region.key().into(),
-    offset: region.mapped_from
-});
+registrable!(
+    Region,
+    |region| Memory::Cuda {
+        raw_handle: RawHandle { b64: region.handle().to_base64() },
+        device_id: region.device_ordinal(),
+    },
+    0
+);
+// Always from the key's start: given another offset, Triton 2.51 reports success and leaves the
+// outputs unwritten.
+registrable!(
+    SystemRegion,
+    |region| Memory::System { key: region.key().into(), offset: 0 },
+    region.mapped_from
+);

@@ -84,8 +84,8 @@ fn an_offset_need_not_be_aligned() -> TestResult {
 
     let registration = part.registration();
     assert_eq!(registration.register_path(), "/v2/systemsharedmemory/region/part/register");
-    assert_eq!(json!(registration), json!({"key": key, "offset": page, "byte_size": 105}));
-    let parameters = json!({"shared_memory_region": "part", "shared_memory_offset": 6, "shared_memory_byte_size": 1});
+    assert_eq!(json!(registration), json!({"key": key, "offset": 0, "byte_size": page + 105}));
+    let parameters = json!({"shared_memory_region": "part", "shared_memory_offset": page + 6, "shared_memory_byte_size": 1});
     assert_eq!(json!(part.parameters(&part, 1, 1)?), parameters);
     assert_fails!(part.parameters(&whole, 0, 1), InvalidInput);
     Ok(())
