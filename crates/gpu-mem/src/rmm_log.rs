@@ -88,7 +88,9 @@ pub fn read(input: impl Read) -> Result<Vec<Record>> {
         // Logs that were joined repeat their header.
         let is_header =
             fields.get(columns.action).is_some_and(|it| it.eq_ignore_ascii_case("action"));
-        if !(is_blank || is_header || line.trim_start().starts_with('#')) {
+        // A spreadsheet's `#N/A` in the first column is no comment.
+        let is_comment = line.starts_with("# ") || (line.starts_with('#') && fields.len() == 1);
+        if !(is_blank || is_header || is_comment) {
             let record = columns.parse(number, &fields);
             records.push(record.map_err(|error| error.context(format!("line {number}")))?);
         }
@@ -184,7 +186,7 @@ impl Columns {
                     wrong(self.action, "action", "allocate, free or allocate failure")
                 })?,
             pointer: hex(self.pointer, "pointer")?,
-            size: (fields[self.size].parse())
+            size: (fields[self.size].strip_suffix(".0").unwrap_or(fields[self.size]).parse())
                 .map_err(|_| wrong(self.size, "size", "a whole number of bytes in plain digits"))?,
             stream: self.stream.map_or(Ok(0), |column| hex(column, "stream"))?,
         })
@@ -229,6 +231,7 @@ mod tests {
             CLEAN.replace(',', ";").replace('.', ","),
             CLEAN.replace(',', "\t"),
             CLEAN.replace(',', " , "),
+            CLEAN.replace("\n7,", "\n#N/A,").replace("1024", "1024.0"),
             CLEAN.to_uppercase(),
             CLEAN.trim_end().to_owned(),
             format!("\u{feff}{CLEAN}"),
