@@ -122,7 +122,16 @@ unsafe impl Resource for Async {
         if stream.device() != device {
             fail!(WrongDevice, "the pool is of {device} and the stream of {}", stream.device());
         }
-        let ptr = DevicePtr::new(self.0.allocate(align_size(bytes)?, stream)?);
+        let size = align_size(bytes)?;
+        // The driver may take all free memory before it gives up, which fails other processes.
+        if size > device.total_memory() {
+            fail!(
+                OutOfMemory,
+                "asked for {bytes} bytes, and {device} has {}",
+                device.total_memory()
+            );
+        }
+        let ptr = DevicePtr::new(self.0.allocate(size, stream)?);
         let (owner, granter) = (self.0.clone(), self.0.clone());
         let release =
             move |pending| _ = report("freeing memory", owner.free(ptr.address(), &pending));
