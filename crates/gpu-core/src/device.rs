@@ -219,6 +219,9 @@ impl Device {
     }
 
     /// Lets its kernels use `peer`'s memory, pooled memory included, from now on.
+    ///
+    /// # Errors
+    /// `Driver` unless it [can access](Self::can_access_peer) `peer`.
     pub fn enable_peer_access(&self, peer: &Device) -> Result<()> {
         if self.has_peer_access(peer) {
             return Ok(());

@@ -122,6 +122,9 @@ impl DType {
     }
 
     /// The type that Triton's protocol calls `name`, such as `FP32`.
+    ///
+    /// # Errors
+    /// `InvalidInput` for any other name.
     #[doc(alias = "triton_to_np_dtype")]
     pub fn from_triton_name(name: &str) -> Result<Self> {
         match Self::ALL.iter().find(|dtype| dtype.triton_name() == Some(name)) {

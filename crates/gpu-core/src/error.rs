@@ -60,6 +60,10 @@ pub enum ErrorKind {
 }
 
 /// An error with a [kind](Self::kind), a message, and often typed [details](Self::details).
+///
+/// A function's docs name the kinds that are its own. Any call that reaches the driver can also
+/// give `NoDriver`, `DriverTooOld`, `OutOfMemory`, `ContextLost` or `Driver`, and any that uses a
+/// file or a socket `Io`.
 pub struct Error(Box<Inner>);
 
 struct Inner {

@@ -60,6 +60,9 @@ impl Event {
     }
 
     /// Whether the work before it is done. Does not block.
+    ///
+    /// # Errors
+    /// `ContextLost` if a kernel has crashed.
     #[doc(alias = "query")]
     pub fn is_done(&self) -> Result<bool> {
         if self.seen_done() {

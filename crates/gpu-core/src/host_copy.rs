@@ -4,37 +4,39 @@
 //! slice may be pinned, and then even an upload reads it after the call has returned.
 
 use std::any::type_name;
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::ManuallyDrop;
 
 use crate::driver::api;
 use crate::guard::RelaxedMode;
-use crate::{DeviceCopy, DeviceGuard, DevicePtr, Result, Stream, Submission, fail};
+use crate::{
+    DeviceCopy, DeviceGuard, DevicePtr, Error, ErrorKind, Result, Stream, Submission, fail,
+};
 
 /// Copies `bytes` to the address that `declare` gives, and waits.
 ///
 /// # Safety
-/// `declare` declares a write of at least that many bytes there.
+/// `bytes` can be read throughout. `declare` declares a write of at least that many bytes there.
 pub unsafe fn upload<'a>(
-    bytes: &[u8],
+    bytes: *const [u8],
     stream: &'a Stream,
     declare: impl FnOnce(&mut Submission<'a>) -> Result<DevicePtr>,
 ) -> Result<()> {
-    let from = bytes.as_ptr() as u64;
-    // SAFETY: the host side is borrowed throughout; the device side is the caller's promise.
+    let from = bytes.cast::<u8>() as u64;
+    // SAFETY: the caller's.
     unsafe { copy(bytes.len(), stream, |submission| Ok((declare(submission)?.address(), from))) }
 }
 
 /// Fills `bytes` from the address that `declare` gives, and waits.
 ///
 /// # Safety
-/// `declare` declares a read of at least that many bytes there.
+/// `bytes` can be written throughout. `declare` declares a read of at least that many bytes there.
 pub unsafe fn download<'a>(
-    bytes: &mut [MaybeUninit<u8>],
+    bytes: *mut [u8],
     stream: &'a Stream,
     declare: impl FnOnce(&mut Submission<'a>) -> Result<DevicePtr>,
 ) -> Result<()> {
-    let to = bytes.as_mut_ptr() as u64;
-    // SAFETY: as in `upload`.
+    let to = bytes.cast::<u8>() as u64;
+    // SAFETY: the caller's.
     unsafe { copy(bytes.len(), stream, |submission| Ok((to, declare(submission)?.address()))) }
 }
 
@@ -71,6 +73,14 @@ pub fn refuse_capture(submission: &Submission<'_>) -> Result<()> {
         fail!(Capturing, "cannot copy to or from the host on a stream that is being captured");
     }
     Ok(())
+}
+
+/// An empty vector with room for `len` elements. A lack of host memory is an error, not an abort.
+#[inline]
+pub fn try_with_capacity<T>(len: usize) -> Result<Vec<T>> {
+    let mut room = Vec::new();
+    room.try_reserve_exact(len).map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
+    Ok(room)
 }
 
 /// Checks that bits from a device are values of `T`. It compiles to nothing for `Pod` types.

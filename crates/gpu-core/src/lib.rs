@@ -43,7 +43,9 @@ pub mod internal {
     pub use crate::driver::{Failure, api, types};
     pub use crate::error::{get_or_make, lock, report};
     pub use crate::guard::RelaxedCapture;
-    pub use crate::host_copy::{check_bits, download, into_checked_vec, refuse_capture, upload};
+    pub use crate::host_copy::{
+        check_bits, download, into_checked_vec, refuse_capture, try_with_capacity, upload,
+    };
     pub use crate::order::{Access, Fence, MAX_TIMELINES, Timeline, Tracker};
     pub use crate::stream::is_being_captured;
 }

@@ -13,6 +13,9 @@ pub const ALIGNMENT: usize = 256;
 /// assert!(gpu_mem::align_size(usize::MAX).is_err());
 /// # Ok::<(), gpu_mem::Error>(())
 /// ```
+///
+/// # Errors
+/// `Overflow` if the result does not fit.
 #[inline]
 #[doc(alias = "align_up")]
 pub fn align_size(size: usize) -> Result<usize> {
@@ -26,6 +29,9 @@ pub fn align_size(size: usize) -> Result<usize> {
 /// assert!(gpu_mem::align_size_to(100, 0).is_err());
 /// # Ok::<(), gpu_mem::Error>(())
 /// ```
+///
+/// # Errors
+/// `Overflow` if the result does not fit; `InvalidInput` if `alignment` is 0.
 #[inline]
 pub fn align_size_to(size: usize, alignment: usize) -> Result<usize> {
     size.checked_next_multiple_of(alignment).ok_or_else(|| cannot_align(size, alignment))

@@ -164,6 +164,9 @@ impl crate::PoolBuilder {
 }
 
 /// Allocates bytes from the current resource of `stream`'s device.
+///
+/// # Errors
+/// `OutOfMemory`; `Overflow` if the aligned size does not fit.
 #[inline]
 #[track_caller]
 #[doc(alias = "device_mem_alloc")]

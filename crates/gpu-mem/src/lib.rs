@@ -36,5 +36,6 @@ pub use {gpu_core, ndarray};
 pub mod internal {
     pub use crate::buffer::element_count;
     pub use crate::current::PerDevice;
-    pub use crate::transfer::gather_to;
+    pub use crate::transfer::download_to;
+    pub use crate::transfer::shared::{copy_shared, upload_units, write_elements, write_units};
 }

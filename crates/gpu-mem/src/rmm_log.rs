@@ -36,7 +36,7 @@ impl Action {
 }
 
 /// One line of a log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Record {
     /// Its line in the file, from 1.

@@ -1,6 +1,7 @@
 //! Triton's BYTES: each element is a little-endian `u32` length, then its bytes.
 #![forbid(unsafe_code)]
 
+use gpu_core::internal::try_with_capacity;
 use gpu_core::{Error, ErrorKind, Result, fail};
 use gpu_mem::internal::element_count;
 use ndarray::{Array, IntoDimension};
@@ -13,7 +14,10 @@ use crate::{RegionView, TensorData};
 pub struct ByteTensor(Vec<u8>);
 
 impl ByteTensor {
-    /// Encodes strings or byte strings, each under 4 GiB. An ndarray array gives them in C order.
+    /// Encodes strings or byte strings. An ndarray array gives them in C order.
+    ///
+    /// # Errors
+    /// `Overflow` if one has 4 GiB or more.
     #[doc(alias = "serialize_byte_tensor")]
     pub fn encode(elements: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Self> {
         let mut encoded = Vec::new();
@@ -64,10 +68,8 @@ impl RegionView {
         let count = element_count(&shape)?;
         self.locate(offset, count.saturating_mul(4))?;
         let available = self.size_in_bytes() - offset;
-        let (mut fetched, mut next, mut elements) = (Vec::<u8>::new(), 0, Vec::new());
-        elements
-            .try_reserve_exact(count)
-            .map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
+        let (mut fetched, mut next) = (Vec::<u8>::new(), 0);
+        let mut elements = try_with_capacity(count)?;
         let mut take = |len: usize, index: usize| {
             let end = next + len;
             if end > available {

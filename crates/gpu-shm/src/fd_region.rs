@@ -40,6 +40,9 @@ crate::derefs_to_view!(FdRegion);
 
 impl FdRegion {
     /// `size` zero bytes on `device`, which takes whole pages of 2 MiB. Blocks until they are zeroed.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless `size` is 1 byte to 1 TiB; `OutOfMemory`.
     pub fn on_device(device: &Device, size: usize) -> Result<Self> {
         check_size(size)?;
         let (allocation, descriptor) = device_memory::create_with_descriptor(device, size)?;
@@ -47,6 +50,9 @@ impl FdRegion {
     }
 
     /// `size` zero bytes of host memory, which nobody can shrink.
+    ///
+    /// # Errors
+    /// As for [`on_device`](Self::on_device).
     pub fn on_host(size: usize) -> Result<Self> {
         check_size(size)?;
         // Reserving would go on until the kernel kills something.
@@ -69,6 +75,10 @@ impl FdRegion {
 
     /// Sends it to the other end, which calls [`receive`](Self::receive). Blocks until this
     /// process's work on it is done; later writes need a signal of your own.
+    ///
+    /// # Errors
+    /// `PermissionDenied` for more rights than this process has; `Disconnected`; `TimedOut` after
+    /// the link's timeout.
     pub fn send(&self, link: &mut Link, permission: Permission) -> Result<()> {
         let is_read_only = permission == Permission::ReadOnly;
         if !is_read_only {

@@ -36,6 +36,9 @@ impl Handle {
     }
 
     /// From base64. Whitespace is ignored.
+    ///
+    /// # Errors
+    /// `InvalidData` unless it is the base64 of 64 bytes.
     pub fn from_base64(text: &str) -> Result<Self> {
         match decode(text, "handle")?.try_into() {
             Ok(bytes) => Ok(Self(bytes)),

@@ -48,13 +48,12 @@ pub struct Listener {
 fn at_address<T>(name: &str, open: fn(&SocketAddr) -> io::Result<T>) -> Result<T> {
     let opened = SocketAddr::from_abstract_name(name).and_then(|address| open(&address));
     opened.map_err(|error| {
-        let kind = match error.kind() {
-            io::ErrorKind::ConnectionRefused => ErrorKind::NotFound,
-            io::ErrorKind::AddrInUse => ErrorKind::AlreadyExists,
-            io::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
-            _ => ErrorKind::Io,
+        let error = match error.kind() {
+            io::ErrorKind::ConnectionRefused => Error::new(ErrorKind::NotFound, error),
+            io::ErrorKind::InvalidInput => Error::new(ErrorKind::InvalidInput, error),
+            _ => error.into(),
         };
-        Error::new(kind, error).context(format!("the socket {name:?}"))
+        error.context(format!("the socket {name:?}"))
     })
 }
 
@@ -121,6 +120,9 @@ impl Link {
     }
 
     /// Takes a connected socket of your own, as one with a path that two containers share.
+    ///
+    /// # Errors
+    /// `PermissionDenied` if the other end's user is not among `peers`.
     pub fn from_socket(socket: UnixStream, peers: Peers) -> Result<Self> {
         let user = sockopt::socket_peercred(&socket).map_err(os_error)?.uid;
         if user != rustix::process::geteuid()
@@ -134,6 +136,9 @@ impl Link {
     }
 
     /// Makes waiting for a region, or for a channel's first words, fail with `TimedOut` after this long.
+    ///
+    /// # Errors
+    /// `Io` for a timeout of zero.
     pub fn set_timeout(&mut self, timeout: Option<std::time::Duration>) -> Result<()> {
         Ok(self.0.set_read_timeout(timeout).and_then(|()| self.0.set_write_timeout(timeout))?)
     }

@@ -70,6 +70,9 @@ impl Region {
     /// # Safety
     /// The owner keeps the region for as long as the result and the work on it last.
     /// The bytes that are opened are initialised.
+    ///
+    /// # Errors
+    /// `OutOfBounds` if the region is smaller; `Driver` if the handle opens nothing.
     pub unsafe fn open_handle(
         device: &Device,
         name: &str,
@@ -144,14 +147,19 @@ impl Region {
         RegionDescriptor { handle: self.handle, device: self.device.uuid(), offset, size }
     }
 
-    /// The same for only `size` bytes at `offset`. It is no protection: the handle opens all.
-    pub fn descriptor_of(&self, offset: usize, size: usize) -> Result<RegionDescriptor> {
-        Ok(RegionDescriptor { offset: self.locate(offset, size)?, size, ..self.descriptor() })
-    }
-
-    /// The same for one of its slots.
-    pub fn descriptor_of_slot(&self, slot: &crate::Slot) -> Result<RegionDescriptor> {
-        self.descriptor_of(self.view.offset_of(slot)?, slot.size_in_bytes())
+    /// The same for only `size` bytes at `offset` of `view`, which is this region or one of its
+    /// slots. It is no protection: the handle opens all.
+    ///
+    /// # Errors
+    /// `InvalidInput` for another region's view; `OutOfBounds` past the view's end.
+    pub fn descriptor_of(
+        &self,
+        view: &RegionView,
+        offset: usize,
+        size: usize,
+    ) -> Result<RegionDescriptor> {
+        self.view.check_contains(view)?;
+        Ok(RegionDescriptor { offset: view.locate(offset, size)?, size, ..self.descriptor() })
     }
 
     /// Frees it, or closes it if it is another process's, and reports what dropping would only log.
@@ -179,12 +187,11 @@ impl Region {
 }
 
 impl RegionView {
-    /// Where `part` starts in this view.
-    pub(crate) fn offset_of(&self, part: &RegionView) -> Result<usize> {
+    pub(crate) fn check_contains(&self, part: &RegionView) -> Result<()> {
         let is_inside = self.range.start <= part.range.start && part.range.end <= self.range.end;
         if !(Arc::ptr_eq(&self.backing, &part.backing) && is_inside) {
             fail!(InvalidInput, "{part:?} is not part of this region");
         }
-        Ok(part.range.start - self.range.start)
+        Ok(())
     }
 }

@@ -90,6 +90,9 @@ macro_rules! registrable {
 
             /// The parameters of a tensor of `size` bytes at `offset` of `view`, which is this
             /// region or one of its slots.
+            ///
+            /// # Errors
+            /// `InvalidInput` for another region's view; `OutOfBounds` past the view's end.
             #[doc(alias = "set_shared_memory")]
             pub fn parameters(
                 &self,
@@ -98,7 +101,7 @@ macro_rules! registrable {
                 size: usize,
             ) -> Result<Parameters> {
                 let $region = self;
-                $region.view.offset_of(view)?;
+                $region.view.check_contains(view)?;
                 Ok(Parameters {
                     shared_memory_region: self.name().into(),
                     shared_memory_offset: $skipped + view.locate(offset, size)?,

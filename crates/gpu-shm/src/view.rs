@@ -5,9 +5,9 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use gpu_core::internal::{Fence, into_checked_vec};
+use gpu_core::internal::{Fence, into_checked_vec, try_with_capacity};
 use gpu_core::{Device, DeviceCopy, Error, ErrorKind, Result, fail};
-use gpu_mem::internal::element_count;
+use gpu_mem::internal::{copy_shared, element_count};
 use gpu_mem::{Allocation, Slice, SliceMut};
 use ndarray::{Array, ArrayRef, Dimension, IntoDimension};
 
@@ -36,7 +36,8 @@ impl Backing {
 ///
 /// Offsets are in bytes from the view's start. Writing needs only `&self`, since no borrow could
 /// keep another process out; device work through one region is ordered as for any buffer. A
-/// region that was received or attached again is like another process's.
+/// region that was received or attached again is like another process's. A read that races with
+/// a write gets a mix of old and new bytes.
 pub struct RegionView {
     // First, so that a slot is given back while its memory is still there.
     pub(crate) lease: Option<Arc<dyn Any + Send + Sync>>,
@@ -183,8 +184,9 @@ impl RegionView {
                 slice.copy_to_host(out, &allocation.device().copy_stream()?)?;
             }
             (Memory::Host(mapping), Some(out)) if is_plain => {
+                let size = size_of_val(out);
                 // SAFETY: the range is mapped, and any bytes are a valid `T`.
-                unsafe { mapping.at(start).copy_to(out.as_mut_ptr().cast(), size_of_val(out)) };
+                unsafe { copy_shared(out.as_mut_ptr().cast(), mapping.at(start), size) };
             }
             _ => array.assign(&self.read(offset, array.raw_dim())?),
         }
@@ -200,12 +202,10 @@ impl RegionView {
                     .to_host(&allocation.device().copy_stream()?)
             }
             Memory::Host(mapping) => {
-                let mut bits = Vec::<T::Bits>::new();
-                bits.try_reserve_exact(len)
-                    .map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
+                let mut bits = try_with_capacity::<T::Bits>(len)?;
                 // SAFETY: the range is mapped, the vector has room, and any bytes are valid `Bits`.
                 unsafe {
-                    mapping.at(start).copy_to(bits.as_mut_ptr().cast(), len * size_of::<T>());
+                    copy_shared(bits.as_mut_ptr().cast(), mapping.at(start), len * size_of::<T>());
                     bits.set_len(len);
                 }
                 into_checked_vec(bits)

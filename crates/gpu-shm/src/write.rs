@@ -51,7 +51,7 @@ impl<H: HostData> sealed::Sealed for H {
             }
             Memory::Host(mapping) => {
                 // SAFETY: the range is mapped for writing, and safe code has no reference into it.
-                unsafe { gpu_mem::internal::gather_to(self, mapping.at(start)) };
+                unsafe { gpu_mem::internal::write_elements(mapping.at(start), self) };
                 Ok(())
             }
         }

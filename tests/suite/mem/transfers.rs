@@ -50,7 +50,7 @@ fn every_size_survives_every_staging() -> TestResult {
     fastrand::Rng::with_seed(1).fill(&mut bytes);
     let stagings = [0, 1, 5].map(|threads| Staging::new().threads(threads));
     for staging in stagings.into_iter().chain([Staging::new().max_memory(400 << 10)]) {
-        staging.install(&device)?;
+        staging.clone().install(&device)?;
         for len in [1, 4097, 4 * MIB - 1, 4 * MIB, 5 * MIB + 1, bytes.len() - 1] {
             assert!(
                 to_device(&bytes[1..=len], &stream)?.to_host(&stream)? == bytes[1..=len],

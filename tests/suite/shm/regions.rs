@@ -106,7 +106,7 @@ fn another_process_opens_a_slot_by_its_descriptor() -> TestResult {
     let region = Region::create(&Device::new(0)?, "r", 1000)?;
     let (_other, slot) = (region.take_slot(1)?, region.take_slot(8)?);
     slot.write(0, &[&[1u32, 2]])?;
-    Peer::again(format!("{}\n", region.descriptor_of_slot(&slot)?))?.succeeds();
+    Peer::again(format!("{}\n", region.descriptor_of(&slot, 0, slot.size_in_bytes())?))?.succeeds();
     assert_eq!(region.read::<u32, _>(256, 2)?, array![1, 5]);
     Ok(())
 }

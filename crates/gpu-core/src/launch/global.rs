@@ -52,23 +52,29 @@ impl<T: DeviceCopy> Global<T> {
     }
 
     /// Sets all of its elements. Blocks until the copy is done.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless there are [`len`](Self::len) values; `Capturing` during a capture.
     pub fn copy_from_host(&mut self, values: &[T], stream: &Stream) -> Result<()> {
         if values.len() != self.len {
             fail!(InvalidInput, "the global has {} elements, not {}", self.len, values.len());
         }
         // SAFETY: the sizes are equal.
-        unsafe { upload(bytemuck::cast_slice(values), stream, |it| self.declare_write(it)) }
+        unsafe {
+            upload(bytemuck::cast_slice::<T, u8>(values), stream, |it| self.declare_write(it))
+        }
     }
 
     /// Reads all of its elements. Blocks until the copy is done.
+    ///
+    /// # Errors
+    /// `InvalidData` if the bits are no `T`; `Capturing` during a capture.
     pub fn to_host(&self, stream: &Stream) -> Result<Vec<T>> {
         let mut bits: Vec<T::Bits> = vec![bytemuck::Zeroable::zeroed(); self.len];
+        let bytes =
+            std::ptr::slice_from_raw_parts_mut(bits.as_mut_ptr().cast(), self.span_in_bytes());
         // SAFETY: the vector has the global's size, and any bytes are valid `Bits`.
-        unsafe {
-            let bytes =
-                std::slice::from_raw_parts_mut(bits.as_mut_ptr().cast(), self.span_in_bytes());
-            download(bytes, stream, |submission| self.declare_read(submission))?;
-        }
+        unsafe { download(bytes, stream, |submission| self.declare_read(submission)) }?;
         into_checked_vec(bits)
     }
 }

@@ -35,7 +35,8 @@ struct Inner {
 }
 
 impl Module {
-    /// The kernel with this symbol name: mangled, unless it is `extern "C"`.
+    /// The kernel with this symbol name: mangled, unless it is `extern "C"`. The driver may load
+    /// its code only now, and for that may wait until the device is idle.
     ///
     /// # Errors
     /// [`NotFound`](crate::ErrorKind::NotFound) if the module has none.

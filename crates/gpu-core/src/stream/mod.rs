@@ -93,6 +93,9 @@ impl Stream {
     }
 
     /// Whether the work queued so far is done. Does not block.
+    ///
+    /// # Errors
+    /// `Capturing` during a capture; `ContextLost` if a kernel has crashed.
     #[doc(alias = "query")]
     pub fn is_done(&self) -> Result<bool> {
         let _relaxed = self.enter()?;
@@ -102,6 +105,9 @@ impl Stream {
     }
 
     /// Marks the end of the work queued so far.
+    ///
+    /// # Errors
+    /// `Capturing` during a capture.
     pub fn record(&self) -> Result<Event> {
         self.record_event(false)
     }

@@ -1,7 +1,10 @@
-//! Reading a host tensor of any type and layout.
+//! Reading a host tensor of any type and layout, which others may be writing.
+
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use gpu_core::{Result, Stream};
 use gpu_mem::SliceMut;
+use gpu_mem::internal::{upload_units, write_units};
 
 use super::units::Units;
 use crate::Tensor;
@@ -10,17 +13,19 @@ use crate::host_view::raw_view;
 /// Runs `$body` with `$view`, an ndarray view of the units of a host tensor that has elements.
 macro_rules! with_units {
     ($tensor:expr, |$view:ident| $body:expr) => {{
-        let Units { width, layout } = Units::of($tensor, &[]);
-        with_units!(@each 1 2 4 8 16; width, layout, $tensor, $view, $body)
+        let address = $tensor.view.address;
+        let Units { width, layout } = Units::of($tensor, size_of::<AtomicU64>(), &[address]);
+        with_units!(@each AtomicU8 AtomicU16 AtomicU32 AtomicU64; width, address, layout, $view, $body)
     }};
-    (@each $($each:literal)*; $width:ident, $layout:ident, $tensor:expr, $view:ident, $body:expr) => {
+    (@each $($unit:ident)*; $width:ident, $address:ident, $layout:ident, $view:ident, $body:expr) => {
         match $width {
-            $($each => {
-                // SAFETY: the units tile the tensor's elements, and any bytes are valid ones.
-                let $view = unsafe { raw_view::<[u8; $each]>($tensor.view.address, &$layout).deref_into_view() };
+            $(width if width == size_of::<$unit>() => {
+                // SAFETY: the units are aligned and tile the tensor's elements. Any bytes are valid
+                // ones, and atomics allow other writers.
+                let $view = unsafe { raw_view::<$unit>($address, &$layout).deref_into_view() };
                 $body
             })*
-            _ => unreachable!("a width is a power of two up to 16"),
+            _ => unreachable!("a width is a power of two up to 8"),
         }
     };
 }
@@ -28,16 +33,16 @@ macro_rules! with_units {
 /// `to` has the size of `from`, which has elements. Blocks until the copy is done.
 pub(super) fn upload(to: SliceMut<'_, u8>, from: &Tensor, stream: &Stream) -> Result<()> {
     from.synchronize()?;
-    with_units!(from, |units| to.cast().copy_from_host(&units, stream))
+    with_units!(from, |units| upload_units(to, units, stream))
 }
 
 /// Copies a tensor that has elements.
 ///
 /// # Safety
-/// `to` has room for it, and is apart from it.
+/// `to` has room for it, is apart from it, and has no reference into it.
 pub(super) unsafe fn copy(to: *mut u8, from: &Tensor) -> Result<()> {
     from.synchronize()?;
     // SAFETY: the caller's.
-    with_units!(from, |units| unsafe { gpu_mem::internal::gather_to(&units, to) });
+    with_units!(from, |units| unsafe { write_units(to, units) });
     Ok(())
 }

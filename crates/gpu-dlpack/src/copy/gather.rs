@@ -9,6 +9,7 @@ use crate::Tensor;
 
 /// As in `gather.cu`. A tensor cannot have more long axes, since each doubles its size.
 const AXES: usize = 64;
+const WIDEST_UNIT: usize = 16;
 const THREADS: usize = 256;
 /// Enough to fill any device. Each thread loops over the rest.
 const MAX_BLOCKS: usize = 1 << 16;
@@ -22,7 +23,7 @@ pub(super) fn gather(mut to: SliceMut<'_, u8>, from: &Tensor, stream: &Stream) -
     let kernel = KERNELS.get_or_make(&device, load)?;
 
     let Units { width, layout } =
-        Units::of(from, &[from.view.address, to.ptr().address() as usize]);
+        Units::of(from, WIDEST_UNIT, &[from.view.address, to.ptr().address() as usize]);
     let mut axes = [0u64; 1 + 2 * AXES];
     axes[0] = layout.shape.len() as u64;
     for (axis, (len, stride)) in layout.long_axes().rev().enumerate() {

@@ -8,8 +8,9 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use gpu_core::internal::into_checked_vec;
+use gpu_core::internal::{into_checked_vec, try_with_capacity};
 use gpu_core::{Device, DeviceCopy, Element, Error, ErrorKind, Result, Stream, fail};
+use gpu_mem::internal::download_to;
 use gpu_mem::{Buffer, DeviceArray, Resource, Slice, SliceMut, UninitBuffer};
 use ndarray::{ArrayD, IxDyn};
 
@@ -25,12 +26,6 @@ struct Line([u8; 64]);
 unsafe impl Zeroable for Line {}
 // SAFETY: as for `Zeroable`.
 unsafe impl Pod for Line {}
-
-fn with_capacity<T>(len: usize) -> Result<Vec<T>> {
-    let mut room = Vec::new();
-    room.try_reserve_exact(len).map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
-    Ok(room)
-}
 
 /// Copies, always in C order and after all earlier work on the tensor.
 ///
@@ -51,7 +46,7 @@ impl Tensor {
                 self.contiguous(&stream)?.elements(device)?.to_host(&stream)?
             }
             None => {
-                let mut bits = with_capacity::<T::Bits>(self.len())?;
+                let mut bits = try_with_capacity::<T::Bits>(self.len())?;
                 // SAFETY: the vector is new and has room; then all of it has been written.
                 unsafe {
                     from_host::copy(bits.as_mut_ptr().cast(), self)?;
@@ -84,9 +79,8 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn copy_in(&self, resource: &dyn Resource, stream: &Stream) -> Result<Self> {
-        let room = UninitBuffer::new_in(self.size_in_bytes(), resource, stream)?;
-        // SAFETY: a copy writes all of its target, or fails.
-        let bytes = unsafe { room.initialize(stream, |all| self.copy_to(all, stream)) }?;
+        let room = UninitBuffer::<u8>::new_in(self.size_in_bytes(), resource, stream)?;
+        let bytes = self.fill(room, stream)?;
         Ok(self.copied_to(Memory::of_allocation(bytes.into_allocation())))
     }
 
@@ -94,7 +88,7 @@ impl Tensor {
     #[doc(alias = "cpu", alias = "to_host")]
     pub fn to_host_tensor(&self) -> Result<Self> {
         let count = self.size_in_bytes().div_ceil(size_of::<Line>());
-        let mut lines = with_capacity(count)?;
+        let mut lines = try_with_capacity(count)?;
         lines.resize(count, Line::zeroed());
         // SAFETY: the vector is new and has room.
         unsafe { self.copy_to_address(lines.as_mut_ptr().cast()) }?;
@@ -135,16 +129,16 @@ impl Tensor {
     /// Blocks until it is done.
     ///
     /// # Safety
-    /// `to` is host memory with room for its bytes, initialised if the tensor is a device's.
+    /// `to` is host memory with room for its bytes, and has no reference into it.
     pub(crate) unsafe fn copy_to_address(&self, to: *mut u8) -> Result<()> {
         let size = self.size_in_bytes();
         match self.device() {
             _ if size == 0 => Ok(()),
             Some(device) => {
                 let stream = device.copy_stream()?;
+                let packed = self.contiguous(&stream)?;
                 // SAFETY: the caller's.
-                let host = unsafe { std::slice::from_raw_parts_mut(to, size) };
-                self.contiguous(&stream)?.elements(device)?.copy_to_host(host, &stream)
+                unsafe { download_to(to, packed.elements::<u8>(device)?, &stream) }
             }
             // SAFETY: the caller's, and the source is apart or is a new copy.
             None => unsafe {
@@ -164,7 +158,10 @@ impl Tensor {
     /// `T` is its type, or `u8`.
     #[track_caller]
     fn to_buffer<T: DeviceCopy>(&self, stream: &Stream) -> Result<Buffer<T>> {
-        let room = UninitBuffer::new(self.size_in_bytes() / size_of::<T>(), stream)?;
+        self.fill(UninitBuffer::new(self.size_in_bytes() / size_of::<T>(), stream)?, stream)
+    }
+
+    fn fill<T: DeviceCopy>(&self, room: UninitBuffer<T>, stream: &Stream) -> Result<Buffer<T>> {
         // SAFETY: a copy writes all of its target, or fails.
         unsafe { room.initialize(stream, |all| self.copy_to(all.cast::<u8>(), stream)) }
     }

@@ -4,18 +4,17 @@
 use crate::Tensor;
 use crate::layout::Layout;
 
-const WIDEST: usize = 16;
-
 pub(super) struct Units {
-    /// In bytes: a power of two up to 16.
+    /// In bytes: a power of two.
     pub width: usize,
     /// With strides in units, and as few axes as can be.
     pub layout: Layout,
 }
 
 impl Units {
-    /// The widest units that tile a tensor with elements, and to which `addresses` are aligned.
-    pub(super) fn of(tensor: &Tensor, addresses: &[usize]) -> Self {
+    /// The widest units, up to `widest` bytes, that tile a tensor with elements and to which
+    /// `addresses` are aligned.
+    pub(super) fn of(tensor: &Tensor, widest: usize, addresses: &[usize]) -> Self {
         let bytes = match tensor.view.format.size() {
             Some(size) => {
                 let axes = tensor
@@ -31,7 +30,7 @@ impl Units {
         let run = outer.pop_if(|(_, stride)| *stride == 1).map_or(1, |(len, _)| len);
         let multiples =
             outer.iter().map(|(_, stride)| *stride as usize).chain(addresses.iter().copied());
-        let width = 1 << multiples.fold(run | WIDEST, |bits, it| bits | it).trailing_zeros();
+        let width = 1 << multiples.fold(run | widest, |bits, it| bits | it).trailing_zeros();
         let axes = outer.into_iter().map(|(len, stride)| (len, stride / width as isize));
         Self { width, layout: Layout::merged(axes.chain([(run / width, 1)])) }
     }

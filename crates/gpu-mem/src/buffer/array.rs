@@ -24,6 +24,9 @@ pub fn element_count(shape: &impl Dimension) -> Result<usize> {
 
 impl<T: DeviceCopy, D: Dimension> DeviceArray<T, D> {
     /// Zeros in this shape. Blocks only if its resource does.
+    ///
+    /// # Errors
+    /// `OutOfMemory`; `Overflow` if the shape's size does not fit.
     #[track_caller]
     #[doc(alias = "zeros")]
     pub fn zeroed(shape: impl IntoDimension<Dim = D>, stream: &Stream) -> Result<Self>
@@ -34,6 +37,9 @@ impl<T: DeviceCopy, D: Dimension> DeviceArray<T, D> {
     }
 
     /// Copies of `value` in this shape. Blocks only if its resource does.
+    ///
+    /// # Errors
+    /// As for [`zeroed`](Self::zeroed).
     #[track_caller]
     pub fn filled(shape: impl IntoDimension<Dim = D>, value: T, stream: &Stream) -> Result<Self> {
         let shape = shape.into_dimension();

@@ -54,10 +54,13 @@ impl<T: DeviceCopy> Buffer<T> {
         Slice::whole(&self.allocation)
     }
 
-    /// Changes its length, keeping its elements and giving new ones `value`. Blocks only if its resource does.
+    /// Changes its length, keeping its elements and giving new ones `value`. Blocks only if its
+    /// resource does.
     ///
-    /// Shrinking keeps the memory. Growing moves to new memory from the current resource; if that
-    /// fails, the buffer is as it was.
+    /// Shrinking keeps the memory. Growing moves to new memory from the current resource.
+    ///
+    /// # Errors
+    /// `OutOfMemory` or `Overflow`, and then it is unchanged.
     #[track_caller]
     pub fn resize(&mut self, len: usize, value: T, stream: &Stream) -> Result<()> {
         self.resize_in(len, value, &crate::current_resource(&stream.device())?, stream)

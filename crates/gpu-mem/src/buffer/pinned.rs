@@ -52,6 +52,9 @@ impl Pool {
 
 impl<T: DeviceCopy> PinnedBuffer<T> {
     /// `len` zeros, from `device`'s [pinned pool](Pool::pinned). Every device can use them.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if no more can be pinned; `Overflow`.
     pub fn zeroed(len: usize, device: &Device) -> Result<Self>
     where
         T: Zeroable,
@@ -63,6 +66,9 @@ impl<T: DeviceCopy> PinnedBuffer<T> {
     }
 
     /// A copy of `elements`.
+    ///
+    /// # Errors
+    /// As for [`zeroed`](Self::zeroed).
     pub fn from_slice(elements: &[T], device: &Device) -> Result<Self> {
         let buffer = Self::uninit(elements.len(), device)?;
         // SAFETY: the memory is ours, new, and as long as `elements`.

@@ -15,6 +15,9 @@ pub struct Aligned<R> {
 
 impl<R: Resource> Aligned<R> {
     /// Aligns every allocation to `alignment`, a power of two.
+    ///
+    /// # Errors
+    /// `InvalidInput` for any other alignment.
     pub fn new(upstream: R, alignment: usize) -> Result<Self> {
         if !alignment.is_power_of_two() {
             fail!(InvalidInput, "an alignment of {alignment} is not a power of two");

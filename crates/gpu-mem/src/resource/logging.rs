@@ -32,6 +32,9 @@ struct Sink {
 
 impl<R: Resource> Logging<R> {
     /// Logs to a file, replacing what it held.
+    ///
+    /// # Errors
+    /// The file system's, if the file cannot be made.
     pub fn create(upstream: R, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let file = File::create(path)

@@ -29,7 +29,7 @@ pub(super) struct Strided<'a, T> {
 // SAFETY: it is a shared borrow of elements.
 unsafe impl<T: Sync> Sync for Strided<'_, T> {}
 
-impl<'a, T: Copy> Strided<'a, T> {
+impl<'a, T> Strided<'a, T> {
     pub(super) fn new(view: ArrayView<'a, T, impl Dimension>) -> Self {
         let mut outer: Vec<Axis> = Vec::new();
         for (&len, &stride) in view.shape().iter().zip(view.strides()).filter(|(len, _)| **len > 1)
@@ -50,7 +50,7 @@ impl<'a, T: Copy> Strided<'a, T> {
         &self,
         start: usize,
         mut out: &mut [MaybeUninit<U>],
-        mut map: impl FnMut(T) -> U,
+        mut map: impl FnMut(&T) -> U,
     ) {
         assert!(start <= self.len && out.len() <= self.len - start, "the range is in the array");
         let (mut row, mut column) = (start / self.row.len, start % self.row.len);
@@ -88,7 +88,7 @@ impl<'a, T: Copy> Strided<'a, T> {
         &self,
         offsets: &[isize],
         out: &mut [MaybeUninit<U>],
-        map: &mut impl FnMut(T) -> U,
+        map: &mut impl FnMut(&T) -> U,
     ) {
         let (width, stride) = (out.len() / offsets.len(), self.row.stride);
         let rows_are_nearer =
@@ -103,34 +103,14 @@ impl<'a, T: Copy> Strided<'a, T> {
                     if stride == 1 {
                         // Apart, so that it is vectorised.
                         for (index, element) in piece.iter_mut().enumerate() {
-                            element.write(map(*from.add(index)));
+                            element.write(map(&*from.add(index)));
                         }
                     } else {
                         for (index, element) in piece.iter_mut().enumerate() {
-                            element.write(map(*from.offset(index as isize * stride)));
+                            element.write(map(&*from.offset(index as isize * stride)));
                         }
                     }
                 }
-            }
-        }
-    }
-}
-
-/// Writes `host`'s elements to `out` in C order.
-///
-/// # Safety
-/// `out` has room for them, at any alignment, and is not inside `host`.
-pub unsafe fn gather_to<H: crate::HostData + ?Sized>(host: &H, out: *mut u8) {
-    #[repr(C, packed)]
-    struct Unaligned<T>(T);
-    let view = host.host_view();
-    // SAFETY: the caller's.
-    unsafe {
-        match view.as_slice() {
-            Some(elements) => out.copy_from(elements.as_ptr().cast(), size_of_val(elements)),
-            None => {
-                let out = std::slice::from_raw_parts_mut(out.cast(), view.len());
-                Strided::new(view).gather(0, out, Unaligned);
             }
         }
     }
@@ -172,7 +152,7 @@ mod tests {
             let start = (from * view.len() as f64) as usize;
             let len = ((to * view.len() as f64) as usize).min(view.len() - start);
             let mut out = vec![MaybeUninit::new(u32::MAX); len];
-            Strided::new(view.clone()).gather(start, &mut out, |value| value);
+            Strided::new(view.clone()).gather(start, &mut out, |value| *value);
             // SAFETY: it was made initialised.
             let got = out.iter().map(|value| unsafe { value.assume_init() });
             prop_assert!(got.eq(view.iter().copied().skip(start).take(len)));

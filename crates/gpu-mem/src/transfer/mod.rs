@@ -8,13 +8,14 @@ mod host_data;
 mod on_device;
 mod pinned;
 mod ring;
+pub(crate) mod shared;
 mod staging;
 mod streaming;
 mod upload;
 
 pub use convert::Numeric;
+pub use download::download_to;
 pub(crate) use download::{to_slice, to_vec};
-pub use gather::gather_to;
 pub use host_data::HostData;
 pub(crate) use on_device::{copy, fill};
 pub use pinned::{Transfer, TransferError, TransferFuture};

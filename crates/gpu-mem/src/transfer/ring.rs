@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::slice::{from_raw_parts, from_raw_parts_mut};
+use std::slice::from_raw_parts_mut;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -88,13 +88,9 @@ impl Ring {
     /// Fills `to`. Blocks until that is done.
     ///
     /// # Safety
-    /// `from` has as many bytes, which no work writes.
-    pub(super) unsafe fn download(
-        &mut self,
-        to: &mut [MaybeUninit<u8>],
-        from: DevicePtr,
-    ) -> Result<()> {
-        let host = to.as_mut_ptr() as usize;
+    /// `to` can be written. `from` has as many bytes, which no work writes.
+    pub(super) unsafe fn download(&mut self, to: *mut [u8], from: DevicePtr) -> Result<()> {
+        let host = to.cast::<u8>() as usize;
         self.run(to.len(), 1, |lane, steps| {
             let request = |side: usize| {
                 let Some(range) = steps.take() else { return Ok(None) };
@@ -107,14 +103,9 @@ impl Ring {
             while let Some((arrival, range)) = requested {
                 requested = request(1 - side)?;
                 arrival.synchronize()?;
+                let (target, chunk) = ((host + range.start) as *mut u8, lane.chunks[side]);
                 // SAFETY: the chunk has arrived, and no other step overlaps this part of `to`.
-                unsafe {
-                    let target = from_raw_parts_mut((host + range.start) as *mut _, range.len());
-                    streaming::copy(
-                        target,
-                        from_raw_parts(lane.chunks[side] as *const _, range.len()),
-                    );
-                }
+                unsafe { streaming::copy(target, chunk as *const u8, range.len()) };
                 side = 1 - side;
             }
             Ok(())

@@ -30,7 +30,7 @@ pub(super) const SMALLEST_STAGED_COPY: usize = 4 << 20;
 /// gpu_mem::Staging::new().threads(4).max_memory(8 << 20).install(&device)?;
 /// # Ok::<(), gpu_mem::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Staging {
     threads: usize,
@@ -68,6 +68,9 @@ impl Staging {
     }
 
     /// Applies them to `device`, and frees its ring if it has one, which may block.
+    ///
+    /// # Errors
+    /// `InvalidInput` for more than 64 threads, or too little memory for one.
     pub fn install(self, device: &Device) -> Result<()> {
         let Self { threads, max_memory } = self;
         if threads > MAX_THREADS {

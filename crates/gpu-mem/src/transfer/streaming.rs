@@ -1,47 +1,81 @@
 //! Copying host bytes that the processor will not read again soon.
 
-use std::mem::MaybeUninit;
-
-/// Copies past the cache where the processor can. That saves reading the target first, and
-/// saves the bus from fetching it out of a core's cache.
-pub(super) fn copy(to: &mut [MaybeUninit<u8>], from: &[u8]) {
-    assert_eq!(to.len(), from.len());
-    let head = to.as_ptr().align_offset(LINE).min(to.len());
-    let tail = head + (to.len() - head) / LINE * LINE;
-    let (target, source) = (to.as_mut_ptr().cast::<u8>(), from.as_ptr());
-    // SAFETY: the three parts tile both slices, and the middle one is whole aligned lines.
-    unsafe {
-        target.copy_from_nonoverlapping(source, head);
-        copy_lines(target.add(head), source.add(head), tail - head);
-        target.add(tail).copy_from_nonoverlapping(source.add(tail), to.len() - tail);
-    }
-}
+use super::shared::copy_shared;
 
 const LINE: usize = 64;
 
+/// Copies past the cache where the processor can. That saves reading the target first, and
+/// saves the bus from fetching it out of a core's cache.
+///
 /// # Safety
-/// As for `copy_nonoverlapping`; `to` and `len` are multiples of `LINE`.
-#[cfg(target_arch = "x86_64")]
-unsafe fn copy_lines(to: *mut u8, from: *const u8, len: usize) {
-    use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-    /// The processor's own prefetching stops at the end of each page.
-    const AHEAD: usize = 2048;
-    // SAFETY: the caller's. Every x86-64 has SSE2, and the fence orders the stores before we return.
+/// As for [`copy_shared`], and the ranges are apart.
+pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+    let head = to.align_offset(LINE).min(len);
+    let tail = head + (len - head) / LINE * LINE;
+    // SAFETY: the three parts tile both ranges, and the middle one is whole aligned lines.
     unsafe {
-        for line in (0..len).step_by(LINE) {
-            crate::prefetch::prefetch(from.wrapping_add(line + AHEAD));
-            let quarters =
-                [0, 16, 32, 48].map(|at| (line + at, _mm_loadu_si128(from.add(line + at).cast())));
-            quarters.into_iter().for_each(|(at, bits)| _mm_stream_si128(to.add(at).cast(), bits));
-        }
-        _mm_sfence();
+        copy_shared(to, from, head);
+        copy_lines(to.add(head), from.add(head), tail - head);
+        copy_shared(to.add(tail), from.add(tail), len - tail);
     }
 }
 
 /// # Safety
-/// As for `copy_nonoverlapping`.
-#[cfg(not(target_arch = "x86_64"))]
+/// As for `copy`; `to` and `len` are multiples of `LINE`.
+#[cfg(target_arch = "x86_64")]
 unsafe fn copy_lines(to: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: the caller's.
-    unsafe { to.copy_from_nonoverlapping(from, len) }
+    /// The processor's own prefetching stops at the end of each page.
+    const AHEAD: usize = 2048;
+    if len == 0 {
+        return;
+    }
+    // SAFETY: the caller's. Every x86-64 has SSE2, a prefetch cannot fault, and the fence orders
+    // the stores before we return. Unlike intrinsics, assembly may race with a writer.
+    unsafe {
+        std::arch::asm!(
+            "2:",
+            "prefetcht0 [{from} + {ahead}]",
+            "movdqu {a}, [{from}]",
+            "movdqu {b}, [{from} + 16]",
+            "movdqu {c}, [{from} + 32]",
+            "movdqu {d}, [{from} + 48]",
+            "movntdq [{to}], {a}",
+            "movntdq [{to} + 16], {b}",
+            "movntdq [{to} + 32], {c}",
+            "movntdq [{to} + 48], {d}",
+            "add {from}, {line}",
+            "add {to}, {line}",
+            "sub {len}, {line}",
+            "jnz 2b",
+            "sfence",
+            to = inout(reg) to => _,
+            from = inout(reg) from => _,
+            len = inout(reg) len => _,
+            a = out(xmm_reg) _,
+            b = out(xmm_reg) _,
+            c = out(xmm_reg) _,
+            d = out(xmm_reg) _,
+            ahead = const AHEAD,
+            line = const LINE,
+            options(nostack),
+        );
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+use copy_shared as copy_lines;
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_alignment_and_length_copies_only_its_range() {
+        let source: Vec<u8> = (1..=255).collect();
+        for (offset, len) in (0..64).flat_map(|offset| (0..=200).map(move |len| (offset, len))) {
+            let (mut target, mut expected) = ([0; 300], [0; 300]);
+            expected[offset..][..len].copy_from_slice(&source[3..][..len]);
+            // SAFETY: both have that many bytes.
+            unsafe { super::copy(target[offset..].as_mut_ptr(), source[3..].as_ptr(), len) };
+            assert_eq!(target, expected, "{len} bytes to offset {offset}");
+        }
+    }
 }

@@ -4,13 +4,14 @@ use std::any::type_name;
 use std::mem::MaybeUninit;
 use std::sync::Mutex;
 
-use gpu_core::internal::{self, Access, lock};
-use gpu_core::{DeviceCopy, Error, ErrorKind, Result, Stream, fail};
+use gpu_core::internal::{self, Access, lock, try_with_capacity};
+use gpu_core::{DeviceCopy, Result, Stream, fail};
 
 use super::convert::convert;
 use super::gather::Strided;
 use super::ring::Ring;
 use super::staging::{self, SMALLEST_STAGED_COPY};
+use super::streaming;
 use crate::{HostData, Numeric, SliceMut, UninitBuffer};
 
 /// Copies a slice, a `Vec` or an ndarray array of any layout to `stream`'s device, in C order.
@@ -28,6 +29,9 @@ use crate::{HostData, Numeric, SliceMut, UninitBuffer};
 /// assert_eq!(transposed.to_host(&stream)?, matrix.t());
 /// # Ok::<(), gpu_mem::Error>(())
 /// ```
+///
+/// # Errors
+/// `OutOfMemory`; `Capturing` if the stream is being captured.
 #[track_caller]
 #[doc(alias = "todevice", alias = "_todevice", alias = "asarray")]
 pub fn to_device<H: HostData + ?Sized>(
@@ -62,7 +66,7 @@ where
     let source = Strided::new(view);
     let fill = |start, out: &mut [MaybeUninit<T>]| {
         let mut misfit = None;
-        source.gather(start, out, |value| {
+        source.gather(start, out, |&value| {
             convert(value).unwrap_or_else(|| {
                 misfit.get_or_insert(value);
                 T::zeroed()
@@ -85,35 +89,41 @@ pub(crate) fn from_host<T: DeviceCopy>(
     let view = host.host_view();
     to.shared.check_same_len(view.len())?;
     if let Some(elements) = view.as_slice() {
-        return contiguous(to, elements, stream);
+        // SAFETY: they are borrowed, and as many as `to` has.
+        return unsafe { contiguous(to, elements.as_ptr(), stream) };
     }
     let source = Strided::new(view);
     gathered(to, stream, |start, out| {
-        source.gather(start, out, |value| value);
+        source.gather(start, out, |value| *value);
         Ok(())
     })
 }
 
-/// `elements` are as many as `to` has.
-fn contiguous<T: DeviceCopy>(
+/// # Safety
+/// `from` has as many elements as `to`. Others may write them meanwhile.
+pub(super) unsafe fn contiguous<T: DeviceCopy>(
     mut to: SliceMut<'_, T>,
-    elements: &[T],
+    from: *const T,
     stream: &Stream,
 ) -> Result<()> {
-    let bytes: &[u8] = bytemuck::cast_slice(elements);
-    let Some(ring) = staging::ring_for_plain_copy(&stream.device(), bytes.as_ptr(), bytes.len())?
-    else {
-        // SAFETY: the sizes are equal.
+    let (from, len) = (from.cast::<u8>(), to.size_in_bytes());
+    let Some(ring) = staging::ring_for_plain_copy(&stream.device(), from, len)? else {
+        let bytes = std::ptr::slice_from_raw_parts(from, len);
+        // SAFETY: the caller's.
         return unsafe { internal::upload(bytes, stream, |submission| submission.write(&mut to)) };
     };
+    let host = from as usize;
     staged(to, stream, &ring, 1, |offset, out| {
-        super::streaming::copy(out, &bytes[offset..][..out.len()]);
+        // SAFETY: the ring asks only for parts of the range.
+        unsafe {
+            streaming::copy(out.as_mut_ptr().cast(), (host + offset) as *const u8, out.len())
+        };
         Ok(())
     })
 }
 
 /// `fill` writes all of the slice that it is given, with the elements from that number on.
-fn gathered<T: DeviceCopy>(
+pub(super) fn gathered<T: DeviceCopy>(
     to: SliceMut<'_, T>,
     stream: &Stream,
     fill: impl Fn(usize, &mut [MaybeUninit<T>]) -> Result<()> + Sync,
@@ -130,14 +140,10 @@ fn gathered<T: DeviceCopy>(
             fill(offset / size, out)
         });
     }
-    let mut elements = Vec::new();
-    elements
-        .try_reserve_exact(to.len())
-        .map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
+    let mut elements = try_with_capacity(to.len())?;
     fill(0, &mut elements.spare_capacity_mut()[..to.len()])?;
     // SAFETY: `fill` has written them all.
-    unsafe { elements.set_len(to.len()) };
-    contiguous(to, &elements, stream)
+    unsafe { contiguous(to, elements.as_ptr(), stream) }
 }
 
 fn staged<T: DeviceCopy>(

@@ -43,6 +43,9 @@ struct Lease {
 
 impl Receiver {
     /// Blocks until the other end has made its [`Sender`](super::Sender), and maps the slots.
+    ///
+    /// # Errors
+    /// As for [`FdRegion::receive`]; `TimedOut` after the link's timeout.
     pub fn new(mut link: Link) -> Result<Self> {
         let control = Control::open(FdRegion::receive(&mut link)?)?;
         let data = FdRegion::receive(&mut link)?;
@@ -66,12 +69,18 @@ impl Receiver {
         }
     }
 
-    /// The next tensor, if it has come.
+    /// The next tensor, if it has come. Does not block.
+    ///
+    /// # Errors
+    /// As for [`receive`](Self::receive).
     pub fn try_receive(&mut self) -> Result<Option<Received>> {
         self.receive_timeout(Duration::ZERO)
     }
 
     /// Blocks until a tensor has come, or for `timeout` at most.
+    ///
+    /// # Errors
+    /// As for [`receive`](Self::receive).
     pub fn receive_timeout(&mut self, timeout: Duration) -> Result<Option<Received>> {
         let port = &self.port;
         let Some(message) =

@@ -48,7 +48,10 @@ struct Lease {
 impl Sender {
     /// Makes `slots` slots of `slot_size` bytes on `device`, and offers them to the other end,
     /// which calls [`Receiver::new`](super::Receiver::new). It blocks until they are zeroed, and
-    /// not for that.
+    /// does not wait for the other end.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a count or size past the limits; `OutOfMemory`; `Disconnected`.
     pub fn on_device(link: Link, device: &Device, slots: usize, slot_size: usize) -> Result<Self> {
         Self::new(link, slots, slot_size, |size| FdRegion::on_device(device, size))
     }
@@ -97,6 +100,9 @@ impl Sender {
     }
 
     /// Blocks until a slot is free, or for `timeout` at most.
+    ///
+    /// # Errors
+    /// `Disconnected` once the other end is gone.
     pub fn acquire_timeout(&mut self, timeout: Duration) -> Result<Option<Outgoing>> {
         let Self { port, free, released, peer_seen } = self;
         if peer_seen.elapsed() > CHECK_PEER_EVERY {
