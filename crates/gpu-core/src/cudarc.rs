@@ -16,7 +16,7 @@ use crate::error::report;
 use crate::stream::Origin;
 use crate::{Device, DeviceMemory, DeviceMemoryMut, DevicePtr, Result, Stream, Submission, fail};
 
-/// A cudarc stream as one of ours. It keeps the original alive.
+/// A cudarc stream as one of ours. It keeps the original alive, and cannot be captured.
 ///
 /// # Errors
 /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if its context is not a primary one.

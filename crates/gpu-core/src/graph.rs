@@ -8,7 +8,7 @@ use crate::driver::types::{CAPTURE_MODE_RELAXED, Handle};
 use crate::error::{lock, report};
 use crate::guard::RelaxedCapture;
 use crate::order::{Capture, CapturedUse};
-use crate::stream::{Origin, is_being_captured};
+use crate::stream::is_being_captured;
 use crate::{Device, Result, Stream, fail};
 
 /// Captured work, from [`Stream::capture`].
@@ -35,11 +35,15 @@ impl Stream {
     /// Blocks only while another thread is inside [`Device::synchronize`].
     ///
     /// # Errors
-    /// The shared and default streams cannot be captured: other code may be using them.
+    /// `InvalidInput` for the shared and default streams, and for cudarc's and Python's: other
+    /// code may be using them, and a graph could not keep its memory alive.
     #[doc(alias = "cudaStreamBeginCapture")]
     pub fn capture<T>(&self, queue: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
-        if matches!(self.origin(), Origin::Shared | Origin::PerThread(_)) {
-            fail!(InvalidInput, "a shared or default stream cannot be captured; make a new one");
+        if !self.origin().is_private() {
+            fail!(
+                InvalidInput,
+                "a stream that other code may use cannot be captured; make a new one"
+            );
         }
         let mut scope = CaptureScope::begin(self)?;
         let value = queue()?;

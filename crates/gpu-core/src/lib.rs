@@ -46,6 +46,6 @@ pub mod internal {
     pub use crate::host_copy::{
         check_bits, download, into_checked_vec, refuse_capture, try_with_capacity, upload,
     };
-    pub use crate::order::{Access, Fence, MAX_TIMELINES, Timeline, Tracker};
+    pub use crate::order::{Access, Fence, MAX_TIMELINES, StandingUser, Timeline, Tracker};
     pub use crate::stream::is_being_captured;
 }

@@ -22,7 +22,8 @@ use crate::{Location, Tensor};
 ///
 /// | Memory | The consumer's work | After the deleter |
 /// |---|---|---|
-/// | The host's, pinned or not | Follows ours, as the export blocks | Is reused at once |
+/// | The host's | Follows ours, as the export blocks | Is reused at once |
+/// | The host's, pinned by these crates | The same | Waits for the legacy default stream |
 /// | A device's, from a pool | Is not ordered with ours | Waits for a trim or recovery |
 /// | A device's, from elsewhere in these crates | The same | Is freed after the device is synchronised |
 /// | A device's, imported | The same | Goes back to its producer |
@@ -39,8 +40,11 @@ pub struct Export {
 #[derive(Debug)]
 pub(crate) enum Consumer {
     Unnamed,
-    /// The stream that the memory was allocated on.
-    AtHome,
+    /// The stream that the memory was allocated on. A borrow of it is kept, since its end would
+    /// take the stream's last fence.
+    AtHome {
+        _borrow: Option<Stream>,
+    },
     Elsewhere(Arc<Loan>),
 }
 
@@ -93,7 +97,7 @@ impl Tensor {
         match consumer {
             Some(stream) if self.is_only_used_on(stream) => {
                 self.view.memory.loans.lend_at_home();
-                Ok(Consumer::AtHome)
+                Ok(Consumer::AtHome { _borrow: stream.is_borrowed().then(|| stream.clone()) })
             }
             _ => self.lend_elsewhere(consumer, access),
         }
@@ -109,7 +113,9 @@ impl Tensor {
             submission.check_reach(self)?;
             self.declare(submission, access)
         })?;
-        Ok(Consumer::Elsewhere(self.view.memory.loans.lend(Loan { stream, access })))
+        let loan = self.view.memory.loans.lend(Loan { stream, access });
+        self.tell_graphs_of_loans();
+        Ok(Consumer::Elsewhere(loan))
     }
 }
 
@@ -132,12 +138,19 @@ impl Export {
         };
         let range = || tensor.range_in(allocation);
         match &self.consumer {
-            Consumer::AtHome if allocation.tracker().is_empty() => {}
-            Consumer::AtHome => allocation.note_use_at_home(range()),
+            Consumer::AtHome { .. } if allocation.tracker().is_empty() => {}
+            Consumer::AtHome { .. } => allocation.note_use_at_home(range()),
             Consumer::Elsewhere(loan) => allocation.note_use(&loan.stream, range(), loan.access),
             // Nothing of ours would ever synchronise the device for imported memory.
             Consumer::Unnamed if matches!(tensor.view.memory.owner, Owner::Foreign(_)) => {}
-            Consumer::Unnamed if tensor.device().is_none() => {}
+            // Consumers name no stream for pinned memory, so holding it would grow the pool without end.
+            Consumer::Unnamed if tensor.device().is_none() => {
+                allocation.note_use(
+                    &allocation.device().legacy_stream()?,
+                    range(),
+                    tensor.access(),
+                );
+            }
             Consumer::Unnamed => allocation.hold_until_synchronized(range())?,
         }
         Ok(())

@@ -1,9 +1,10 @@
 //! A tensor in the order of streams.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use gpu_core::internal::Access;
 use gpu_core::internal::types::Handle;
+use gpu_core::internal::{Access, StandingUser};
 use gpu_core::{
     Device, DeviceMemory, DeviceMemoryMut, DevicePtr, Result, Stream, Submission, fail,
 };
@@ -65,6 +66,21 @@ impl Tensor {
         }
     }
 
+    /// Has each replay of a graph that uses the memory do as `note_loans` does.
+    pub(crate) fn tell_graphs_of_loans(&self) {
+        let loans = &self.view.memory.loans;
+        let in_graph = self.view.memory.allocation().filter(|it| it.tracker().is_in_graph());
+        let Some(allocation) = in_graph else { return };
+        if loans.is_lent_at_home() || self.producer_stream().is_some() {
+            allocation.add_standing_user_at_home();
+        }
+        for loan in loans.live() {
+            let (timeline, access) = (loan.stream.timeline().clone(), loan.access);
+            let lasts = Some(Arc::downgrade(&loan) as _);
+            allocation.tracker().add_standing_user(StandingUser { timeline, access, lasts });
+        }
+    }
+
     /// Notes that whoever had one of our exports may have queued work on `stream`.
     pub(crate) fn note_borrower(&self, stream: &Stream) -> Result<()> {
         if !self.is_empty()
@@ -78,7 +94,9 @@ impl Tensor {
     /// Whether `stream` needs no wait for it, and it none for `stream`.
     #[inline]
     pub(crate) fn is_only_used_on(&self, stream: &Stream) -> bool {
+        // No fence of a per-thread default stream covers another library's work.
         matches!(&self.view.memory.owner, Owner::Allocation(it) if it.is_only_used_on(stream))
+            && Handle(stream.as_raw()) != Handle::PER_THREAD_STREAM
     }
 
     #[inline]
@@ -108,6 +126,9 @@ impl Tensor {
             };
             self.note_loans(Some(submission.stream()));
             allocation.declare(submission, self.range_in(allocation), access)?;
+            if submission.is_capturing() {
+                self.tell_graphs_of_loans();
+            }
         }
         Ok(self.ptr())
     }

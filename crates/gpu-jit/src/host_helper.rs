@@ -6,7 +6,6 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use gpu_core::internal::lock;
 use gpu_core::{Error, ErrorKind, Result, fail};
@@ -47,7 +46,7 @@ impl HostHelper {
         let library = match loaded.get(&id) {
             Some(library) => *library,
             // SAFETY: the caller's promise.
-            None => Box::leak(Box::new(unsafe { open(bytes) }?)),
+            None => Box::leak(Box::new(unsafe { open(id, bytes) }?)),
         };
         loaded.insert(id, library);
         Ok(Self { library, name: name.into() })
@@ -143,11 +142,11 @@ impl HostHelper {
 
 /// # Safety
 /// The library's initialisers are sound.
-unsafe fn open(bytes: &[u8]) -> Result<Library> {
+unsafe fn open(id: Digest, bytes: &[u8]) -> Result<Library> {
     let descriptor = memfd_create("gpu-jit-host-helper", MemfdFlags::CLOEXEC);
     let mut file = File::from(descriptor.map_err(std::io::Error::from)?);
     file.write_all(bytes)?;
-    let path = unused_path(&file);
+    let path = path_for(id, &file);
     let open = |path: &str, flags| {
         // SAFETY: the caller vouches for the library, and the driver may be loaded at any time.
         unsafe { Library::open(Some(path), flags) }.map_err(|error| {
@@ -169,14 +168,17 @@ unsafe fn open(bytes: &[u8]) -> Result<Library> {
     if opened.as_ref().is_err_and(lacks_driver) {
         opened = open(&path, RTLD_LAZY | RTLD_LOCAL);
     }
-    opened.map_err(|error| Error::new(ErrorKind::Io, error).context("loading the host helper"))
+    opened.map_err(|error| {
+        let reason = error.replace(&format!("{path}: "), "");
+        Error::new(ErrorKind::Io, reason).context("loading the host helper")
+    })
 }
 
-/// A new spelling of the file's path. The loader knows libraries by name, and would answer with
-/// an earlier one whose descriptor had the same number.
-fn unused_path(file: &File) -> String {
-    static COUNT: AtomicU64 = AtomicU64::new(0);
-    let count = format!("{:b}", COUNT.fetch_add(1, Ordering::Relaxed));
-    let detour = count.replace('0', "/").replace('1', "./");
+/// A spelling of the file's path that only this library has, whichever copy of this crate loads
+/// it. The loader knows libraries by name, and would answer with an earlier one whose descriptor
+/// had the same number.
+fn path_for(id: Digest, file: &File) -> String {
+    let bits = String::from_iter(id.0.map(|byte| format!("{byte:08b}")));
+    let detour = bits.replace('0', "/").replace('1', "./");
     format!("/proc/self/fd/{detour}{}", file.as_raw_fd())
 }

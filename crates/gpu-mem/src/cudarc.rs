@@ -11,12 +11,15 @@
 //! let bridge = Bridge::new(&theirs)?;
 //! let input = Buffer::filled(1024, 1.0f32, bridge.stream())?;
 //! let mut output = Buffer::<f32>::zeroed(1024, bridge.stream())?;
-//! bridge.submit(|scope| {
-//!     let (input, mut output) = (scope.read(&input)?, scope.write(&mut output)?);
-//!     let config = LaunchConfig::for_num_elems(1024);
-//!     unsafe { theirs.launch_builder(&negate).arg(&input).arg(&mut output).launch(config) }
-//!         .map_err(gpu_mem::Error::other)
-//! })?;
+//! // SAFETY: the kernel stays inside both buffers, and is launched on the bridge's stream.
+//! unsafe {
+//!     bridge.submit(|scope| {
+//!         let (input, mut output) = (scope.read(&input)?, scope.write(&mut output)?);
+//!         let config = LaunchConfig::for_num_elems(1024);
+//!         let launched = theirs.launch_builder(&negate).arg(&input).arg(&mut output).launch(config);
+//!         launched.map_err(gpu_mem::Error::other)
+//!     })
+//! }?;
 //! # Ok(()) }
 //! ```
 
@@ -71,8 +74,16 @@ impl Bridge {
 
     /// Lends out buffers for cudarc's work on this stream, which is ordered with their other uses.
     ///
-    /// A launch must be on this stream. Other calls block if they are given a different one.
-    pub fn submit<'a, R>(
+    /// A cudarc call that is given another stream of the device blocks, before and after.
+    ///
+    /// # Safety
+    /// cudarc does not say where these run, so they are on this stream: launches, copies between
+    /// devices, and work on a per-thread default stream. Host memory that is pinned outlives any
+    /// copy to or from it, which cudarc does not wait for.
+    ///
+    /// # Errors
+    /// As for [`Stream::submit`].
+    pub unsafe fn submit<'a, R>(
         &'a self,
         queue: impl FnOnce(&mut Scope<'_, 'a>) -> Result<R>,
     ) -> Result<R> {

@@ -10,29 +10,45 @@ use gpu_core::{Result, fail};
 use gpu_mem::{ALIGNMENT, align_size};
 
 use crate::RegionView;
-use crate::view::Backing;
+use crate::view::{Backing, Memory};
 
-/// The ranges of a region's live slots, start to end.
 #[derive(Default)]
-pub(crate) struct Taken(BTreeMap<usize, usize>);
+pub(crate) struct Taken {
+    /// The ranges of a region's slots, start to end.
+    ranges: BTreeMap<usize, usize>,
+    /// Those of them that have been dropped.
+    dropped: Vec<Range<usize>>,
+}
 
 impl Taken {
     /// Takes the first aligned `size` bytes in `within` that no slot has.
     fn take(&mut self, within: &Range<usize>, size: usize) -> Option<Range<usize>> {
         let mut start = within.start.next_multiple_of(ALIGNMENT);
-        for (&other_start, &other_end) in &self.0 {
+        for (&other_start, &other_end) in &self.ranges {
             if start.checked_add(size)? <= other_start {
                 break;
             }
             start = start.max(other_end.next_multiple_of(ALIGNMENT));
         }
         let end = start.checked_add(size).filter(|end| *end <= within.end)?;
-        self.0.insert(start, end);
+        self.ranges.insert(start, end);
         Some(start..end)
+    }
+
+    /// Frees the dropped slots that no replay can touch.
+    fn free_dropped(&mut self, memory: &Memory) {
+        let is_in_graph = |range: &Range<usize>| match memory {
+            Memory::Device(allocation) => allocation.tracker().is_in_graph_within(range),
+            Memory::Host(_) => false,
+        };
+        for range in self.dropped.extract_if(.., |range| !is_in_graph(range)) {
+            self.ranges.remove(&range.start);
+        }
     }
 }
 
-/// Part of a region that none of its other slots has. Dropping it gives it back.
+/// Part of a region that none of its other slots has. Dropping it gives it back, once no graph
+/// uses it.
 #[derive(Debug)]
 pub struct Slot {
     view: RegionView,
@@ -40,11 +56,11 @@ pub struct Slot {
 
 crate::derefs_to_view!(Slot);
 
-struct Lease(Arc<Backing>, usize);
+struct Lease(Arc<Backing>, Range<usize>);
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        lock(&self.0.taken).0.remove(&self.1);
+        lock(&self.0.taken).dropped.push(self.1.clone());
     }
 }
 
@@ -60,14 +76,17 @@ impl RegionView {
         if self.lease.is_some() {
             fail!(Unsupported, "slots are taken from a region, not from another slot");
         }
-        let Some(range) = lock(&self.backing.taken).take(&self.range, size.max(1)) else {
+        let mut taken = lock(&self.backing.taken);
+        taken.free_dropped(&self.backing.memory);
+        let Some(range) = taken.take(&self.range, size.max(1)) else {
             fail!(
                 OutOfMemory,
                 "no {size} bytes in a row are free of the region's {}",
                 self.size_in_bytes()
             );
         };
-        let lease = Arc::new(Lease(self.backing.clone(), range.start));
+        drop(taken);
+        let lease = Arc::new(Lease(self.backing.clone(), range.clone()));
         let view = RegionView {
             lease: Some(lease),
             backing: self.backing.clone(),

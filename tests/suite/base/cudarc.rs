@@ -50,15 +50,16 @@ fn our_buffers_work_in_their_launches() -> TestResult {
     let bridge = Bridge::new(&theirs)?;
     hold(&ours)?;
     let (input, mut output) = (Buffer::filled(32, 1u32, &ours)?, Buffer::zeroed(32, &ours)?);
-    bridge.submit(|scope| {
-        let (input, mut output) = (scope.read(&input)?, scope.write(&mut output)?);
-        hold(bridge.stream())?;
-        let config =
-            LaunchConfig { grid_dim: (1, 1, 1), block_dim: (32, 1, 1), shared_mem_bytes: 0 };
-        // SAFETY: both have a word for each thread.
-        unsafe { theirs.launch_builder(&increment).arg(&input).arg(&mut output).launch(config) }
-            .map_err(Error::other)
-    })?;
+    let config = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (32, 1, 1), shared_mem_bytes: 0 };
+    // SAFETY: both have a word for each thread, and the launch is on the bridge's stream.
+    unsafe {
+        bridge.submit(|scope| {
+            let (input, mut output) = (scope.read(&input)?, scope.write(&mut output)?);
+            hold(bridge.stream())?;
+            let mut launch = theirs.launch_builder(&increment);
+            launch.arg(&input).arg(&mut output).launch(config).map_err(Error::other)
+        })
+    }?;
     assert_all(&output, 2, &ours);
     Ok(())
 }
@@ -66,6 +67,7 @@ fn our_buffers_work_in_their_launches() -> TestResult {
 fn their_graph_cannot_take_our_buffers() -> TestResult {
     let theirs = CudaContext::new(0)?.new_stream()?;
     let bridge = Bridge::new(&theirs)?;
+    crate::assert_fails!(bridge.stream().capture(|| Ok(())), InvalidInput);
     theirs
         .begin_capture(cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
     crate::assert_fails!(Buffer::<u32>::zeroed(1, bridge.stream()), Capturing);
@@ -93,11 +95,13 @@ fn our_buffers_work_in_cublas() -> TestResult {
         ldb: 2,
         ldc: 2,
     };
-    bridge.submit(|scope| {
-        // SAFETY: all three are 2 by 2.
-        unsafe { blas.gemm(config, &scope.read(&a)?, &scope.read(&b)?, &mut scope.write(&mut c)?) }
-            .map_err(Error::other)
-    })?;
+    // SAFETY: all three are 2 by 2, and cuBLAS has the bridge's stream.
+    unsafe {
+        bridge.submit(|scope| {
+            blas.gemm(config, &scope.read(&a)?, &scope.read(&b)?, &mut scope.write(&mut c)?)
+                .map_err(Error::other)
+        })
+    }?;
     assert_eq!(c.to_host(&ours)?, [123.0, 134.0, 131.0, 146.0]);
     Ok(())
 }

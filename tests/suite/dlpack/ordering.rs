@@ -11,16 +11,19 @@ use test_kit::{TestResult, tests};
 
 use super::{Consumed, Theirs};
 use crate::assert_fails;
-use crate::support::{assert_all, hold, hold_for, streams};
+use crate::support::{ForeignStream, assert_all, hold, hold_for, streams};
 
 tests! {
     [Driver] => [
         a_consumer_follows_a_slow_producer,
         exported_memory_waits_for_its_consumer,
+        a_consumer_on_the_memorys_own_stream_is_awaited,
+        pinned_memory_waits_for_the_legacy_stream,
         with_no_stream_it_waits_for_a_trim,
         our_later_work_follows_the_consumer,
         we_follow_a_slow_producer_and_it_follows_us,
         each_of_our_uses_follows_the_other_side_anew,
+        each_replay_follows_the_other_side_anew,
         a_host_tensor_may_have_a_stream,
         an_import_goes_back_after_an_export_with_no_stream,
         the_host_does_not_view_what_a_graph_writes,
@@ -76,6 +79,41 @@ fn exported_memory_waits_for_its_consumer() -> TestResult {
     drop(export);
     assert!(!theirs.is_done()?, "the deleter has blocked");
     let _successor = settled(2, &ours)?;
+    assert_all(&seen, 1, &theirs);
+    Ok(())
+}
+
+/// With two kinds of stream whose own fences could miss the consumer's work.
+fn a_consumer_on_the_memorys_own_stream_is_awaited() -> TestResult {
+    let (device, [ours]) = streams()?;
+    let (foreign, per_thread) = (ForeignStream::new(&device)?, device.per_thread_stream()?);
+    let homes = [
+        (foreign.borrow(&device)?, foreign.borrow(&device)?),
+        (Stream::clone(&per_thread), device.legacy_stream()?),
+    ];
+    for (home, theirs) in homes {
+        let (tensor, source) = (Tensor::from(settled(0, &home)?), settled(1, &ours)?);
+        // SAFETY: we leave the tensor alone until the deleter has run.
+        let export = Consumed::new(unsafe { tensor.to_dlpack_shared(Some(&home)) }?);
+        drop(home);
+        hold(&theirs)?;
+        raw_copy(tensor.ptr(), source.ptr(), &theirs)?;
+        drop(export);
+        assert_all(&tensor.to_device_array(&ours)?.into_buffer(), 1, &ours);
+    }
+    Ok(())
+}
+
+fn pinned_memory_waits_for_the_legacy_stream() -> TestResult {
+    let (device, []) = streams()?;
+    let theirs = device.legacy_stream()?;
+    let (tensor, seen) =
+        (Tensor::from(PinnedBuffer::from_slice(&[1u32; LEN], &device)?), settled(0, &theirs)?);
+    let (start, export) = (tensor.ptr(), Consumed::new(tensor.into_dlpack(None)?));
+    hold(&theirs)?;
+    raw_copy(seen.ptr(), start, &theirs)?;
+    drop(export);
+    let _successor = PinnedBuffer::from_slice(&[2u32; LEN], &device)?;
     assert_all(&seen, 1, &theirs);
     Ok(())
 }
@@ -139,6 +177,33 @@ fn each_of_our_uses_follows_the_other_side_anew() -> TestResult {
             hold_for(other, 50_000)?;
             raw_copy(tensor.ptr(), source.ptr(), other)?;
             assert_all(&tensor.to_device_array(&ours)?.into_buffer(), value, &ours);
+        }
+    }
+    Ok(())
+}
+
+fn each_replay_follows_the_other_side_anew() -> TestResult {
+    let (_, [home, ours, theirs]) = streams()?;
+    let (buffer, mut seen) = (settled(0, &home)?, settled(0, &ours)?);
+    let sources = [1, 2, 3].map(|value| settled(value, &home).unwrap());
+    let imported = Theirs::of_buffer(&buffer).import(Some(&theirs)).0?;
+    let new = || settled(0, &home).map(Tensor::from);
+    for (tensor, other, lent_before, lent_after) in [
+        (new()?, &theirs, true, false),
+        (new()?, &theirs, false, true),
+        (new()?, &home, true, false),
+        (imported, &theirs, false, false),
+    ] {
+        // SAFETY: both sides wait for each other's work.
+        let lend = || unsafe { tensor.to_dlpack_shared(Some(other)) }.map(Consumed::new);
+        let _early = lent_before.then(lend).transpose()?;
+        let (graph, ()) = ours.capture(|| tensor.copy_to(seen.as_slice_mut().cast(), &ours))?;
+        let _late = lent_after.then(lend).transpose()?;
+        for (value, source) in (1..).zip(&sources) {
+            hold_for(other, 50_000)?;
+            raw_copy(tensor.ptr(), source.ptr(), other)?;
+            graph.launch(&ours)?;
+            assert_all(&seen, value, &ours);
         }
     }
     Ok(())

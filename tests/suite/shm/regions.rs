@@ -21,6 +21,7 @@ tests! {
         the_owner_can_open_its_own_region,
         a_wrong_handle_is_an_error,
         a_slot_is_not_handed_on_under_running_work,
+        a_graph_keeps_its_slot_and_no_other,
     ],
     [Sim] => [the_device_is_found_by_its_uuid, destroying_reports_a_failure],
     [Gpu, Toolkit] => [slices_are_kernel_arguments],
@@ -138,6 +139,22 @@ fn a_wrong_handle_is_an_error() -> TestResult {
         assert!(error.to_string().contains("the handle is wrong"), "{error}");
     }
     Ok(Region::create(&device, "still-works", 1)?.destroy()?)
+}
+
+fn a_graph_keeps_its_slot_and_no_other() -> TestResult {
+    let (device, [stream]) = streams()?;
+    let region = Region::create(&device, "r", 512)?;
+    let (captured, other) = (region.take_slot(8)?, region.take_slot(8)?);
+    let (graph, ()) = stream.capture(|| captured.slice_mut(0, 2)?.fill(1u32, &stream))?;
+    drop((captured, other));
+    let next = region.take_slot(8)?;
+    next.write(0, &[&[2u32, 3]])?;
+    graph.launch(&stream)?;
+    assert_eq!(next.read::<u32, _>(0, 2)?, array![2, 3]);
+    assert_fails!(region.take_slot(8), OutOfMemory);
+    drop(graph);
+    assert_eq!(region.take_slot(8)?.read::<u32, _>(0, 2)?, array![1, 1]);
+    Ok(())
 }
 
 fn a_slot_is_not_handed_on_under_running_work() -> TestResult {

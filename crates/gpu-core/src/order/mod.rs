@@ -6,6 +6,7 @@
 
 mod fence;
 mod memory;
+mod replays;
 mod submission;
 mod timeline;
 mod tracker;
@@ -14,6 +15,7 @@ mod usage;
 pub(crate) use fence::DeviceSync;
 pub use fence::Fence;
 pub use memory::{DeviceMemory, DeviceMemoryMut, DevicePtr};
+pub use replays::StandingUser;
 pub use submission::Submission;
 pub(crate) use timeline::{Capture, CapturedUse};
 pub use timeline::{MAX_TIMELINES, Timeline};

@@ -164,13 +164,11 @@ impl<'a> Submission<'a> {
         }
         if let Mode::Captured(_) = self.mode {
             let usage = tracker.start_usage(home).clone();
+            let range = usage.note_captured(range);
             timeline.add_to_capture(CapturedUse { usage, range, access });
             return Ok(());
         }
-        // Capturing the other kinds of stream takes `unsafe`, and whoever does so answers for it.
-        let is_vouched =
-            matches!(self.stream.origin(), Origin::Created | Origin::Borrowed { _owner: None });
-        if self.mode == Mode::ForeignCapture && !is_vouched {
+        if self.mode == Mode::ForeignCapture && !self.stream.origin().is_private() {
             fail!(
                 Capturing,
                 "another library's graph cannot keep this memory alive; use `Stream::capture`"
@@ -187,7 +185,9 @@ impl<'a> Submission<'a> {
     /// Declares again, for a replay, what capture `id` noted.
     pub(crate) fn declare_replay(&mut self, id: u64, captured: &'a CapturedUse) -> Result<()> {
         let timeline = self.stream.timeline().clone();
-        let claim = Claim { timeline, range: captured.range.clone(), access: captured.access };
+        let claim =
+            Claim { timeline, range: Range::clone(&captured.range), access: captured.access };
+        captured.usage.note_standing_users(&claim);
         self.open(&captured.usage, claim, Some(id))
     }
 
@@ -240,12 +240,13 @@ impl<'a> Submission<'a> {
     /// Notes that the work declared so far has been queued.
     pub(crate) fn close_claims(&mut self) {
         let per_thread = matches!(self.stream.origin(), Origin::PerThread(_));
-        let mut fence = per_thread.then(|| self.record_fence());
+        let fence = per_thread.then(|| self.record_fence());
         // This takes the timeline's lock, as fencing it does. So a thread that begins to track
         // some memory either fences after our work, or is seen by the loop below.
         if per_thread || !self.claims.is_empty() {
-            self.stream.timeline().note_queued(fence.clone());
+            self.stream.timeline().note_queued(fence);
         }
+        let mut last = None;
         for (range, access, record) in self.claims.drain(..) {
             let (usage, was_opened) = match record {
                 Record::In(usage) => (Some(usage), true),
@@ -253,9 +254,7 @@ impl<'a> Submission<'a> {
             };
             if let Some(usage) = usage {
                 let claim = Claim { timeline: self.stream.timeline().clone(), range, access };
-                usage.close(claim, was_opened, || {
-                    fence.get_or_insert_with(|| self.stream.timeline().fence()).clone()
-                });
+                usage.close(claim, was_opened, || self.stream.timeline().newest_fence(&mut last));
             }
         }
     }

@@ -34,6 +34,7 @@ struct Inner {
 struct State {
     reach: Reach,
     open_submissions: usize,
+    fences_taken: u64,
     capture: Option<Capture>,
     ended: bool,
 }
@@ -62,7 +63,8 @@ pub(crate) struct Capture {
 #[derive(Clone, Debug)]
 pub(crate) struct CapturedUse {
     pub(crate) usage: Arc<Usage>,
-    pub(crate) range: Range<usize>,
+    /// Shared, so that the memory can tell which ranges graphs still have.
+    pub(crate) range: Arc<Range<usize>>,
     pub(crate) access: Access,
 }
 
@@ -103,7 +105,9 @@ impl Timeline {
             }
             None => fail!(Unsupported, "more than {MAX_TIMELINES} streams are in use at once"),
         };
-        let state = Mutex::new(State { reach, open_submissions: 0, capture: None, ended: false });
+        let state =
+            State { reach, open_submissions: 0, fences_taken: 0, capture: None, ended: false };
+        let state = Mutex::new(state);
         Ok(Self(Arc::new(Inner { id: next_id(), slot, device, state })))
     }
 
@@ -141,15 +145,28 @@ impl Timeline {
 
     /// The end of the work queued so far.
     pub fn fence(&self) -> Fence {
-        self.fence_of(&lock(&self.0.state), false)
+        self.fence_of(&mut lock(&self.0.state), false)
     }
 
     /// As [`fence`](Self::fence), but [`Fence::Done`] for an idle stream, at the cost of a query.
     pub fn fence_unless_idle(&self) -> Fence {
-        self.fence_of(&lock(&self.0.state), true)
+        self.fence_of(&mut lock(&self.0.state), true)
     }
 
-    fn fence_of(&self, state: &State, query_first: bool) -> Fence {
+    /// As [`fence`](Self::fence), but it reuses `last` unless a newer one has been taken, which it
+    /// must never replace.
+    pub(super) fn newest_fence(&self, last: &mut Option<(u64, Fence)>) -> Fence {
+        let mut state = lock(&self.0.state);
+        last.take_if(|(number, _)| *number != state.fences_taken);
+        let take = || {
+            let fence = self.fence_of(&mut state, false);
+            (state.fences_taken, fence)
+        };
+        last.get_or_insert_with(take).1.clone()
+    }
+
+    fn fence_of(&self, state: &mut State, query_first: bool) -> Fence {
+        state.fences_taken += 1;
         let device = self.device();
         let stream = match (&state.capture, &state.reach) {
             (Some(Capture { before: fence, .. }), _) | (_, Reach::Fenced(fence)) => {
@@ -185,7 +202,7 @@ impl Timeline {
     /// Takes the last fence and lets go of the stream's handle.
     pub(crate) fn end(&self) {
         let mut state = lock(&self.0.state);
-        state.reach = Reach::Fenced(self.fence_of(&state, true));
+        state.reach = Reach::Fenced(self.fence_of(&mut state, true));
         state.ended = true;
     }
 
@@ -196,7 +213,7 @@ impl Timeline {
     }
 
     /// Keeps a capture from beginning until `close_submission`. Gives the id of one in progress.
-    pub(super) fn open_submission(&self) -> Result<Option<u64>> {
+    pub(crate) fn open_submission(&self) -> Result<Option<u64>> {
         let mut state = lock(&self.0.state);
         if state.capture.as_ref().is_some_and(|capture| capture.thread != thread::current().id()) {
             fail!(Capturing, "another thread is capturing this stream");
@@ -213,7 +230,7 @@ impl Timeline {
         }
     }
 
-    pub(super) fn close_submission(&self) {
+    pub(crate) fn close_submission(&self) {
         lock(&self.0.state).open_submissions -= 1;
     }
 
@@ -232,7 +249,7 @@ impl Timeline {
         if state.open_submissions > 0 {
             fail!(Busy, "cannot begin a capture while work is being queued on the stream");
         }
-        let before = self.fence_of(&state, true);
+        let before = self.fence_of(&mut state, true);
         begin()?;
         let thread = thread::current().id();
         state.capture = Some(Capture { id: next_id(), uses: Vec::new(), thread, before });

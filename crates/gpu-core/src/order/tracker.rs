@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::usage::{Claim, Usage};
-use super::{Access, Fence, Timeline};
+use super::{Access, Fence, StandingUser, Timeline};
 use crate::Result;
 
 /// Which streams have used some memory.
@@ -37,6 +37,18 @@ impl Tracker {
     /// Whether a graph, or a capture, holds the memory.
     pub fn is_in_graph(&self) -> bool {
         self.usage().is_some_and(|usage| Arc::strong_count(usage) > 1)
+    }
+
+    /// Whether a graph, or a capture, uses a part of the memory that lies inside `bounds`.
+    pub fn is_in_graph_within(&self, bounds: &Range<usize>) -> bool {
+        self.usage().is_some_and(|usage| usage.is_captured_within(bounds))
+    }
+
+    /// Makes each replay of a graph that holds the memory follow what `user` has queued by then.
+    pub fn add_standing_user(&self, user: StandingUser) {
+        if let Some(usage) = self.usage() {
+            usage.add_standing_user(user);
+        }
     }
 
     /// Fails if the memory was made under a capture whose graph has not been launched.

@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{Fence, Timeline};
+use super::replays::Replays;
+use super::{Fence, StandingUser, Timeline};
 use crate::error::lock;
 use crate::{Result, fail};
 
@@ -96,6 +97,7 @@ struct State {
     is_handed_over: bool,
     /// The capture whose first replay will initialise the memory.
     initialized_by: Option<u64>,
+    replays: Replays,
     release: Option<Release>,
 }
 
@@ -193,6 +195,29 @@ impl Usage {
         let queued = &mut queued[index];
         queued.fence = (queued.awaited || *is_handed_over).then(fence_now);
         queued.waiters.clear();
+    }
+
+    pub(super) fn note_captured(&self, range: Range<usize>) -> Arc<Range<usize>> {
+        lock(&self.state).replays.add_range(range)
+    }
+
+    pub(super) fn is_captured_within(&self, bounds: &Range<usize>) -> bool {
+        lock(&self.state).replays.has_range_within(bounds)
+    }
+
+    pub(super) fn add_standing_user(&self, user: StandingUser) {
+        lock(&self.state).replays.add_standing_user(user);
+    }
+
+    /// Notes what they may have queued by now, so that a replay's claim waits for it.
+    pub(super) fn note_standing_users(&self, next: &Claim) {
+        let users = lock(&self.state).replays.standing_users();
+        for StandingUser { timeline, access, .. } in users {
+            if timeline != next.timeline {
+                let claim = Claim { timeline: timeline.clone(), range: next.range.clone(), access };
+                self.close(claim, false, || timeline.fence());
+            }
+        }
     }
 
     pub(super) fn set_handed_over(&self) {

@@ -18,7 +18,8 @@ impl Stream {
     /// # Safety
     /// `raw` is a stream, and is not destroyed while the result or a clone of it lives. If its
     /// owner captures it, the memory and kernels that are used meanwhile outlive that graph's
-    /// launches, and ordering those launches with other uses is up to you.
+    /// launches, and ordering those launches with other uses is up to you. The same goes for what
+    /// its owner queues during a [`capture`](Self::capture) of ours.
     ///
     /// # Errors
     /// [`WrongDevice`](crate::ErrorKind::WrongDevice) unless it is of `device`'s primary context.

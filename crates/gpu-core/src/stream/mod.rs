@@ -47,6 +47,13 @@ pub(crate) enum Origin {
     },
 }
 
+impl Origin {
+    /// Whether other libraries reach it only through `unsafe` code, which answers for what they do.
+    pub(crate) fn is_private(&self) -> bool {
+        matches!(self, Self::Created | Self::Borrowed { _owner: None })
+    }
+}
+
 /// What keeps a borrowed stream alive.
 pub type StreamOwner = Box<dyn Send + Sync + std::panic::RefUnwindSafe>;
 
@@ -86,10 +93,10 @@ impl Stream {
     /// # Errors
     /// `Capturing` under capture; `ContextLost` if earlier work faulted.
     pub fn synchronize(&self) -> Result<()> {
-        let _relaxed = self.enter()?;
-        self.refuse_capture("synchronise with")?;
         // SAFETY: the stream lives as long as `self`.
-        Ok(unsafe { api::cuStreamSynchronize(self.0.handle) }?)
+        Ok(self.outside_capture("synchronise with", || unsafe {
+            api::cuStreamSynchronize(self.0.handle)
+        })??)
     }
 
     /// Whether the work queued so far is done. Does not block.
@@ -98,10 +105,8 @@ impl Stream {
     /// `Capturing` during a capture; `ContextLost` if a kernel has crashed.
     #[doc(alias = "query")]
     pub fn is_done(&self) -> Result<bool> {
-        let _relaxed = self.enter()?;
-        self.refuse_capture("query")?;
         // SAFETY: the stream lives as long as `self`.
-        is_ready(unsafe { api::cuStreamQuery(self.0.handle) })
+        is_ready(self.outside_capture("query", || unsafe { api::cuStreamQuery(self.0.handle) })?)
     }
 
     /// Marks the end of the work queued so far.
@@ -146,6 +151,13 @@ impl Stream {
         &self.0.timeline
     }
 
+    /// Whether another library may go on using it after its last clone is dropped. Not public API.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_borrowed(&self) -> bool {
+        matches!(self.0.origin, Origin::Borrowed { .. })
+    }
+
     pub(crate) fn handle(&self) -> Handle {
         self.0.handle
     }
@@ -168,13 +180,17 @@ impl Stream {
         RelaxedCapture::enter(&self.0.device)
     }
 
-    /// The driver would answer by abandoning the capture.
-    fn refuse_capture(&self, doing: &str) -> Result<()> {
+    /// Makes a driver call that would ruin a capture, while none can begin.
+    fn outside_capture<T>(&self, doing: &str, call: impl FnOnce() -> T) -> Result<T> {
+        let _relaxed = self.enter()?;
+        self.timeline().open_submission()?;
         // SAFETY: the stream lives as long as `self`.
-        if unsafe { is_being_captured(self.0.handle) }? {
-            fail!(Capturing, "cannot {doing} a stream that is being captured");
+        let answer = unsafe { is_being_captured(self.0.handle) }.map(|is| (!is).then(call));
+        self.timeline().close_submission();
+        match answer? {
+            Some(answer) => Ok(answer),
+            None => fail!(Capturing, "cannot {doing} a stream that is being captured"),
         }
-        Ok(())
     }
 }
 

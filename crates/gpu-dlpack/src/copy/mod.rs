@@ -116,7 +116,9 @@ impl Tensor {
         let start = target.ptr().address() as usize;
         let overlaps = self.overlaps(start..start + target.len());
         if self.is_contiguous() && !overlaps {
-            return target.copy_from(self.elements(device)?, stream);
+            target.copy_from(self.elements(device)?, stream)?;
+            self.tell_graphs_of_loans();
+            return Ok(());
         }
         if device == stream.device() && device == target.device() && !overlaps {
             return gather::gather(target, self, stream);

@@ -31,6 +31,9 @@
 //! PyTorch and CuPy ignore the read-only flag. PyTorch therefore gets a copy of host memory that
 //! safe Rust may be reading; nothing stops their users from writing any other memory.
 //!
+//! PyTorch names no stream for a pinned tensor. After `.cuda(non_blocking=True)` on another stream
+//! than its default one, keep the tensor until the copy is done.
+//!
 //! A stream must outlive the tensors that were exchanged on it. PyTorch's and JAX's own always do,
 //! and CuPy's are kept alive. Work on tensors is refused while one of them is capturing a graph.
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gpu_core::internal::{Access, Fence, Timeline};
+use gpu_core::internal::{Access, Fence, StandingUser, Timeline};
 use gpu_core::{Device, DeviceMemory, DeviceMemoryMut, DevicePtr, Result, Stream, Submission};
 
 use super::{Allocation, MemoryKind, Owner};
@@ -70,6 +70,18 @@ impl Allocation {
         // With an empty tracker, the home is taken to have done anything.
         if let Some(home) = self.owner.home().filter(|_| !self.tracker.is_empty()) {
             self.tracker.note(Some(&home), &home, range, Access::Write);
+        }
+    }
+
+    /// Makes a graph's replays follow writes on the stream that it was allocated on. Not public API.
+    #[doc(hidden)]
+    pub fn add_standing_user_at_home(&self) {
+        if let Some(timeline) = self.owner.home() {
+            self.tracker.add_standing_user(StandingUser {
+                timeline,
+                access: Access::Write,
+                lasts: None,
+            });
         }
     }
 

@@ -51,9 +51,11 @@ impl GraphPools {
         Ok(pool)
     }
 
-    /// The pools whose graphs are gone. Dropping one blocks.
+    /// The pools whose graphs and blocks are gone. Dropping one blocks, which a free must not.
     pub(super) fn take_finished(&mut self) -> Vec<Pool> {
-        let finished = self.pools.extract_if(|_, (_, token)| Arc::strong_count(token) == 1);
+        let finished = self
+            .pools
+            .extract_if(|_, (pool, token)| Arc::strong_count(token) == 1 && pool.live_bytes() == 0);
         finished.map(|(_, (pool, _))| pool).collect()
     }
 

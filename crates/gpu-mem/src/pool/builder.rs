@@ -48,6 +48,9 @@ impl PoolBuilder {
 
     /// Grows by chunks from `upstream`, such as pinned or managed memory, instead of mapping
     /// pages. Growing blocks until the chunk is ready, and no block spans two chunks.
+    ///
+    /// It is called under the pool's lock, so it must not use a pool that may call this one. Put
+    /// [`Retrying`](crate::resource::Retrying) around the pool, not here.
     pub fn upstream(self, upstream: impl Resource + 'static) -> Self {
         Self { upstream: Some(Box::new(upstream)), ..self }
     }
