@@ -19,6 +19,7 @@ use crate::{Arch, Attribute, Capability, DeviceGuard, DriverError, Result, Strea
 #[derive(Clone, Copy)]
 pub struct Device(pub(crate) &'static DeviceState);
 
+#[cfg_attr(test, derive(Default))]
 pub(crate) struct DeviceState {
     ordinal: usize,
     raw: i32,
@@ -86,6 +87,14 @@ fn describe(ordinal: usize, count: usize) -> Result<DeviceState> {
         spare_events: Mutex::default(),
         sync: DeviceSync::default(),
     })
+}
+
+#[cfg(test)]
+impl Device {
+    /// One that no driver knows, for tests that call none.
+    pub(crate) fn imaginary() -> Self {
+        Self(Box::leak(Box::default()))
+    }
 }
 
 fn raw_attribute(device: i32, attribute: u32) -> Result<u32> {

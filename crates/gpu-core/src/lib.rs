@@ -17,7 +17,9 @@ mod guard;
 mod host_copy;
 mod launch;
 mod order;
+mod poller;
 mod stream;
+mod sync;
 mod uuid;
 
 pub use arch::Arch;

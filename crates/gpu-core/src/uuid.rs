@@ -7,6 +7,7 @@ use crate::{Error, fail};
 
 /// Names a GPU whatever `CUDA_VISIBLE_DEVICES` is. It prints and parses as `nvidia-smi -L` shows it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[cfg_attr(test, derive(Default))]
 pub struct Uuid([u8; 16]);
 
 impl Uuid {

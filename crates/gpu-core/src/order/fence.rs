@@ -103,6 +103,12 @@ impl DeviceSync {
         }
     }
 
+    /// Advances the count that a [`Fence::Device`] reads, and gives the new one.
+    #[cfg(test)]
+    pub(super) fn tick(&self) -> u64 {
+        self.begun.fetch_add(1, Ordering::SeqCst) + 1
+    }
+
     pub(crate) fn capture_ended(&self) {
         lock(&self.running).captures -= 1;
     }

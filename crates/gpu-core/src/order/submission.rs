@@ -284,3 +284,6 @@ impl fmt::Debug for Submission<'_> {
         f.debug_struct("Submission").field("stream", self.stream).finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests;

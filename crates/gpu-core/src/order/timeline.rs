@@ -1,18 +1,19 @@
 //! What memory remembers of a stream.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
-use std::thread::{self, ThreadId};
 
 use super::Fence;
 use super::usage::{Access, Usage};
 use crate::driver::api;
 use crate::driver::types::Handle;
-use crate::error::{lock, report};
+use crate::error::{self, report};
 use crate::event::is_ready;
 use crate::guard::RelaxedCapture;
 use crate::stream::is_being_captured;
+use crate::sync::thread::{self, ThreadId};
+use crate::sync::{Mutex, lock};
 use crate::{Device, Event, Result, fail};
 
 /// Every [`Timeline::slot`] is below this.
@@ -73,7 +74,8 @@ struct Slots {
     returned: Vec<usize>,
 }
 
-static SLOTS: Mutex<Slots> = Mutex::new(Slots { next: 0, returned: Vec::new() });
+static SLOTS: std::sync::Mutex<Slots> =
+    std::sync::Mutex::new(Slots { next: 0, returned: Vec::new() });
 
 fn next_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
@@ -96,7 +98,7 @@ impl Timeline {
     }
 
     fn new(device: Device, reach: Reach) -> Result<Self> {
-        let mut slots = lock(&SLOTS);
+        let mut slots = error::lock(&SLOTS);
         let slot = match slots.returned.pop() {
             Some(slot) => slot,
             None if slots.next < MAX_TIMELINES => {
@@ -271,6 +273,6 @@ impl PartialEq for Timeline {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        lock(&SLOTS).returned.push(self.slot);
+        error::lock(&SLOTS).returned.push(self.slot);
     }
 }

@@ -2,15 +2,15 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, ThreadId};
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::replays::Replays;
 use super::{Fence, StandingUser, Timeline};
-use crate::error::lock;
+use crate::sync::thread::{self, ThreadId};
+use crate::sync::{Condvar, Mutex, MutexGuard, lock, wait_while};
 use crate::{Result, fail};
 
 /// Past this many ranges of one stream and access, they are merged, which only adds waits.
@@ -161,10 +161,8 @@ impl Usage {
         let mut state = lock(&self.state);
         if holder(&state).is_some_and(|holder| holder != me) {
             state.blocked_threads += 1;
-            (state, _) = self
-                .claim_closed
-                .wait_timeout_while(state, CONFLICT_PATIENCE, |state| holder(state).is_some())
-                .unwrap_or_else(PoisonError::into_inner);
+            let is_held = |state: &mut State| holder(state).is_some();
+            state = wait_while(&self.claim_closed, state, CONFLICT_PATIENCE, is_held);
             state.blocked_threads -= 1;
         }
         if holder(&state).is_some() {

@@ -66,6 +66,14 @@ impl Stream {
         Ok(Self(Arc::new(Inner { slot: timeline.slot(), device, handle, timeline, origin })))
     }
 
+    /// One that no driver knows. Its fences are the device's.
+    #[cfg(test)]
+    pub(crate) fn imaginary(device: Device) -> Self {
+        let (timeline, handle) = (Timeline::detached(device).unwrap(), Handle::LEGACY_STREAM);
+        let origin = Origin::Created;
+        Self(Arc::new(Inner { slot: timeline.slot(), device, handle, timeline, origin }))
+    }
+
     /// The device that it runs on.
     #[inline]
     pub fn device(&self) -> Device {
