@@ -126,7 +126,10 @@ fn a_capture_begins_after_all_work_or_keeps_it_out() {
             Some(work)
         });
         let timeline = world.streams[0].timeline();
-        let begun = timeline.begin_capture(|| Ok(()));
+        let begun = timeline.begin_capture(|| {
+            world.work();
+            Ok(())
+        });
         match (begun, other.join().unwrap()) {
             (Ok(()), Some(work)) => assert!(last_tick(&timeline.fence()) >= work),
             (begun, work) => assert!(begun.is_ok() || work.is_some()),
