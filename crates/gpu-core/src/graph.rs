@@ -36,7 +36,8 @@ impl Stream {
     ///
     /// # Errors
     /// `InvalidInput` for the shared and default streams, and for cudarc's and Python's: other
-    /// code may be using them, and a graph could not keep its memory alive.
+    /// code may be using them, and a graph could not keep its memory alive. `Capturing` if it is
+    /// being captured already; `Busy` while another thread queues work on it or waits for it.
     #[doc(alias = "cudaStreamBeginCapture")]
     pub fn capture<T>(&self, queue: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
         if !self.origin().is_private() {

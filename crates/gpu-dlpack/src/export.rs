@@ -145,11 +145,9 @@ impl Export {
             Consumer::Unnamed if matches!(tensor.view.memory.owner, Owner::Foreign(_)) => {}
             // Consumers name no stream for pinned memory, so holding it would grow the pool without end.
             Consumer::Unnamed if tensor.device().is_none() => {
-                allocation.note_use(
-                    &allocation.device().legacy_stream()?,
-                    range(),
-                    tensor.access(),
-                );
+                let is_read_only = self.flags.contains(DlpackFlags::READ_ONLY);
+                let access = if is_read_only { Access::Read } else { Access::Write };
+                allocation.note_use(&allocation.device().legacy_stream()?, range(), access);
             }
             Consumer::Unnamed => allocation.hold_until_synchronized(range())?,
         }

@@ -71,13 +71,16 @@ impl Tensor {
         let loans = &self.view.memory.loans;
         let in_graph = self.view.memory.allocation().filter(|it| it.tracker().is_in_graph());
         let Some(allocation) = in_graph else { return };
+        let (addresses, start) = (&self.view.memory.addresses, allocation.ptr().address() as usize);
+        let range = || addresses.start - start..addresses.end - start;
         if loans.is_lent_at_home() || self.producer_stream().is_some() {
-            allocation.add_standing_user_at_home();
+            allocation.add_standing_user_at_home(range());
         }
         for loan in loans.live() {
             let (timeline, access) = (loan.stream.timeline().clone(), loan.access);
             let lasts = Some(Arc::downgrade(&loan) as _);
-            allocation.tracker().add_standing_user(StandingUser { timeline, access, lasts });
+            let user = StandingUser { timeline, range: range(), access, lasts };
+            allocation.tracker().add_standing_user(user);
         }
     }
 

@@ -102,6 +102,7 @@ impl HostHelper {
     ///
     /// # Errors
     /// As for [`param_size`](Self::param_size).
+    #[doc(alias = "shared_memory_capacity")]
     pub unsafe fn shared_memory_size(&self) -> Result<usize> {
         // SAFETY: the caller's promise.
         unsafe { self.size("shared_memory_size") }
@@ -124,6 +125,7 @@ impl HostHelper {
     ///
     /// # Errors
     /// As for those two; [`InvalidInput`](ErrorKind::InvalidInput) if `call` returns null.
+    #[doc(alias = "get_args")]
     pub unsafe fn params<F: Copy>(&self, call: impl FnOnce(F) -> *mut u8) -> Result<Vec<u8>> {
         // SAFETY: the caller vouches for its functions and the block; ours is `FREE_FUNCTION`.
         unsafe {

@@ -80,6 +80,7 @@ pub(crate) enum Cutlass {
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
+#[doc(alias = "CompilationOptions")]
 pub struct Program {
     pub(crate) source: Source,
     pub(crate) name: Option<String>,

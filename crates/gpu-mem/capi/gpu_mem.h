@@ -20,7 +20,7 @@ typedef struct CUstream_st *gpu_mem_stream;
  * Returns NULL on failure, and for a size of 0.
  * It trims, and so blocks, before it would run out of memory, and once for every 4096 new streams.
  * Memory allocated while `stream` is being captured serves only that graph, until the first trim
- * after the graph is destroyed. */
+ * after the graph is destroyed and all of it is freed. */
 void *gpu_mem_malloc(size_t size, int device, gpu_mem_stream stream);
 
 /* Frees after the work queued so far on `stream`, on the stream that it was allocated on, and on

@@ -44,7 +44,7 @@ pub struct Record {
     /// What happened.
     pub action: Action,
     /// The address, or 0.
-    pub pointer: u64,
+    pub ptr: u64,
     /// The bytes that were asked for.
     pub size: usize,
     /// The stream's handle, or 0 if the log has no such column.
@@ -185,7 +185,7 @@ impl Columns {
                 .ok_or_else(|| {
                     wrong(self.action, "action", "allocate, free or allocate failure")
                 })?,
-            pointer: hex(self.pointer, "pointer")?,
+            ptr: hex(self.pointer, "pointer")?,
             size: (fields[self.size].strip_suffix(".0").unwrap_or(fields[self.size]).parse())
                 .map_err(|_| wrong(self.size, "size", "a whole number of bytes in plain digits"))?,
             stream: self.stream.map_or(Ok(0), |column| hex(column, "stream"))?,
@@ -212,7 +212,7 @@ mod tests {
 
     fn contents(bytes: impl AsRef<[u8]>) -> Vec<(Action, u64, usize, u64)> {
         let records = read(bytes.as_ref()).unwrap();
-        records.iter().map(|it| (it.action, it.pointer, it.size, it.stream)).collect()
+        records.iter().map(|it| (it.action, it.ptr, it.size, it.stream)).collect()
     }
 
     #[test]

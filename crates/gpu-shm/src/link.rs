@@ -19,7 +19,7 @@ use rustix::net::{
 use crate::os_error;
 
 /// Whose processes may be at the other end.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Peers {
     /// This process's effective user's.
@@ -91,7 +91,9 @@ impl Listener {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                 accepted => accepted?.0,
             };
-            if let Some(link) = report("accepting a link", Link::from_socket(socket, self.peers)) {
+            if let Some(link) =
+                report("accepting a link", Link::from_socket(socket, self.peers.clone()))
+            {
                 return Ok(Some(link));
             }
         }
@@ -111,11 +113,11 @@ impl Link {
     /// # Errors
     /// `NotFound` if nobody listens yet; `PermissionDenied` if another user does.
     pub fn connect(name: &str) -> Result<Self> {
-        Self::connect_to(name, Peers::SameUser)
+        Self::connect_for(name, Peers::SameUser)
     }
 
     /// As [`connect`](Self::connect), to another user's listener too.
-    pub fn connect_to(name: &str, peers: Peers) -> Result<Self> {
+    pub fn connect_for(name: &str, peers: Peers) -> Result<Self> {
         Self::from_socket(at_address(name, UnixStream::connect_addr)?, peers)
     }
 
@@ -138,8 +140,11 @@ impl Link {
     /// Makes waiting for a region, or for a channel's first words, fail with `TimedOut` after this long.
     ///
     /// # Errors
-    /// `Io` for a timeout of zero.
+    /// `InvalidInput` for a timeout of zero.
     pub fn set_timeout(&mut self, timeout: Option<std::time::Duration>) -> Result<()> {
+        if timeout.is_some_and(|timeout| timeout.is_zero()) {
+            fail!(InvalidInput, "a link's timeout cannot be zero");
+        }
         Ok(self.0.set_read_timeout(timeout).and_then(|()| self.0.set_write_timeout(timeout))?)
     }
 

@@ -100,7 +100,7 @@ fn a_log_reads_back() -> TestResult {
     );
     let records = rmm_log::read(text.as_bytes())?
         .into_iter()
-        .map(|it| (it.action, it.pointer, it.size, it.stream));
+        .map(|it| (it.action, it.ptr, it.size, it.stream));
     let expected = [
         (Action::Allocate, address, 1000),
         (Action::AllocateFailure, 0, 77),
@@ -128,7 +128,7 @@ fn a_callback_frees_memory_and_retries() -> TestResult {
         Arc::new(Mutex::new(Vec::from([(); 4].map(|()| pool.allocate(256, &stream).unwrap()))));
     let evictable = cache.clone();
     let retrying = Retrying::new(pool, move |request| {
-        assert_eq!((request.device, request.bytes % 512), (device, 0));
+        assert_eq!((request.device, request.size % 512), (device, 0));
         request.attempt <= 2 && evictable.lock().unwrap().pop().is_some()
     });
     let _held = retrying.allocate(512, &stream)?;

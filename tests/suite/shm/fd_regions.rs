@@ -126,7 +126,7 @@ fn only_the_same_user_connects_by_default() -> TestResult {
     let connect_as_nobody = |name: String, peers| {
         let connect = move || {
             rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(NOBODY)).unwrap();
-            Link::connect_to(&name, peers)
+            Link::connect_for(&name, peers)
         };
         std::thread::spawn(connect).join().unwrap()
     };

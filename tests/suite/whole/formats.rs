@@ -62,7 +62,7 @@ fn an_allocation_log() -> TestResult {
         Vec::from_iter(records.iter().map(|record| (record.action, record.size))),
         [(Action::Allocate, 1000), (Action::AllocateFailure, 1 << 30), (Action::Free, 1000)]
     );
-    assert!(records[0].pointer != 0 && records[0].pointer == records[2].pointer);
+    assert!(records[0].ptr != 0 && records[0].ptr == records[2].ptr);
     for bytes in damaged(stored) {
         match rmm_log::read(&bytes[..]) {
             Ok(found) => assert!(found.len() <= records.len()),

@@ -63,7 +63,7 @@ impl Trace {
     fn new(records: &[Record]) -> Result<Self> {
         let mut trace = Self::default();
         let (mut live, mut streams, mut unused) = (HashMap::new(), HashMap::new(), Vec::new());
-        for &Record { line, action, pointer, size, stream, .. } in records {
+        for &Record { line, action, ptr: pointer, size, stream, .. } in records {
             let next = streams.len();
             let stream = *streams.entry(stream).or_insert(next);
             ensure!(stream < MAX_STREAMS, "line {line}: more than {MAX_STREAMS} streams");

@@ -11,6 +11,8 @@ use super::{Access, Timeline};
 pub struct StandingUser {
     /// The order of that work.
     pub timeline: Timeline,
+    /// The bytes that it has.
+    pub range: Range<usize>,
     /// The most that it does.
     pub access: Access,
     /// It counts while this lives, or with none for good.
@@ -22,8 +24,10 @@ impl StandingUser {
         self.lasts.as_ref().is_some_and(|token| token.strong_count() == 0)
     }
 
-    fn key(&self) -> (u64, Access, Option<*const ()>) {
-        (self.timeline.id(), self.access, self.lasts.as_ref().map(|token| token.as_ptr().cast()))
+    fn is_same(&self, other: &Self) -> bool {
+        let token = |it: &Self| it.lasts.as_ref().map(|token| token.as_ptr().cast::<()>());
+        (&self.timeline, &self.range, self.access, token(self))
+            == (&other.timeline, &other.range, other.access, token(other))
     }
 }
 
@@ -50,7 +54,7 @@ impl Replays {
     }
 
     pub(super) fn add_standing_user(&mut self, user: StandingUser) {
-        self.standing_users.retain(|other| !other.has_ended() && other.key() != user.key());
+        self.standing_users.retain(|other| !other.has_ended() && !other.is_same(&user));
         self.standing_users.push(user);
     }
 

@@ -249,7 +249,10 @@ impl Timeline {
             fail!(Capturing, "the stream is being captured already");
         }
         if state.open_submissions > 0 {
-            fail!(Busy, "cannot begin a capture while work is being queued on the stream");
+            fail!(
+                Busy,
+                "cannot begin a capture while work on the stream is being queued or awaited"
+            );
         }
         let before = self.fence_of(&mut state, true);
         begin()?;

@@ -210,9 +210,9 @@ impl Usage {
     /// Notes what they may have queued by now, so that a replay's claim waits for it.
     pub(super) fn note_standing_users(&self, next: &Claim) {
         let users = lock(&self.state).replays.standing_users();
-        for StandingUser { timeline, access, .. } in users {
-            if timeline != next.timeline {
-                let claim = Claim { timeline: timeline.clone(), range: next.range.clone(), access };
+        for StandingUser { timeline, range, access, .. } in users {
+            let claim = Claim { timeline: timeline.clone(), range, access };
+            if claim.conflicts_with(next) {
                 self.close(claim, false, || timeline.fence());
             }
         }

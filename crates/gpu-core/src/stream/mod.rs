@@ -26,6 +26,7 @@ pub type RawStream = *mut std::ffi::c_void;
 /// explicit [`wait_event`](Self::wait_event). Dropping a stream does not block; its work still runs.
 /// At most 65,536 streams, counting dropped ones whose memory lives on, exist at once.
 #[derive(Clone)]
+#[doc(alias = "cuda_stream")]
 pub struct Stream(Arc<Inner>);
 
 struct Inner {

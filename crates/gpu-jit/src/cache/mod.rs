@@ -28,6 +28,7 @@ pub use manage::{EntryInfo, Imported, Stats, Verification};
 /// Compiled programs: in memory, on disk, in bundles and on a shared server, tried in that order.
 /// Clones share it, and any number of threads and processes may use one folder.
 #[derive(Clone)]
+#[doc(alias = "ArtifactManager")]
 pub struct Cache(Arc<Inner>);
 
 struct Inner {
@@ -96,6 +97,7 @@ impl Cache {
     /// # Errors
     /// As for [`compile`](Self::compile); [`InvalidInput`](crate::ErrorKind::InvalidInput) if two
     /// different operations have one name.
+    #[doc(alias = "add_module")]
     pub fn compile_batch(&self, batch: &Batch, arch: Arch) -> Result<Vec<Artifact>> {
         let (program, base) = batch.base()?;
         let options = Options::new(&program, arch)?;

@@ -75,10 +75,11 @@ impl Allocation {
 
     /// Makes a graph's replays follow writes on the stream that it was allocated on. Not public API.
     #[doc(hidden)]
-    pub fn add_standing_user_at_home(&self) {
+    pub fn add_standing_user_at_home(&self, range: Range<usize>) {
         if let Some(timeline) = self.owner.home() {
             self.tracker.add_standing_user(StandingUser {
                 timeline,
+                range,
                 access: Access::Write,
                 lasts: None,
             });

@@ -19,8 +19,8 @@ pub struct Retrying<R> {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct FailedRequest {
-    /// What was asked for.
-    pub bytes: usize,
+    /// The bytes that were asked for.
+    pub size: usize,
     /// Where.
     pub device: Device,
     /// How often this request has failed, from 1.
@@ -39,7 +39,7 @@ impl<R: Resource> Retrying<R> {
 
     #[track_caller]
     fn wrap_allocate(&self, bytes: usize, stream: &Stream) -> Result<Allocation> {
-        let mut request = FailedRequest { bytes, device: stream.device(), attempt: 1 };
+        let mut request = FailedRequest { size: bytes, device: stream.device(), attempt: 1 };
         loop {
             match self.upstream.allocate(bytes, stream) {
                 Err(error)

@@ -12,7 +12,7 @@ use crate::align::Bytes;
 use crate::{Allocation, Resource};
 
 /// An allocation that has not been freed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Outstanding {
     /// Its address.
@@ -46,7 +46,7 @@ impl<R: Resource> Tracking<R> {
     /// The live allocations, oldest first.
     #[doc(alias = "get_outstanding_allocations")]
     pub fn outstanding(&self) -> Vec<Outstanding> {
-        lock(&self.ledger).live.values().copied().collect()
+        lock(&self.ledger).live.values().cloned().collect()
     }
 
     /// Their bytes together.
