@@ -143,7 +143,7 @@ impl Export {
             Consumer::Elsewhere(loan) => allocation.note_use(&loan.stream, range(), loan.access),
             // Nothing of ours would ever synchronise the device for imported memory.
             Consumer::Unnamed if matches!(tensor.view.memory.owner, Owner::Foreign(_)) => {}
-            // Consumers name no stream for pinned memory, so holding it would grow the pool without end.
+            // Consumers never name one for pinned memory; held, it would only pile up.
             Consumer::Unnamed if tensor.device().is_none() => {
                 let is_read_only = self.flags.contains(DlpackFlags::READ_ONLY);
                 let access = if is_read_only { Access::Read } else { Access::Write };

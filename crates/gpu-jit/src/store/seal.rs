@@ -13,9 +13,10 @@ use crate::digest::Digest;
 
 const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 48;
-/// Below this, building the tables of a tighter level takes longer than all the unpacking.
+/// Below this, packing saves a few pages of disk, and unpacking would be a sixth of a hit.
 const SMALL_BYTES: usize = 16 << 10;
-const QUICKEST_TO_READ: i32 = -5;
+/// zstd's lowest level, which leaves the bytes as they are.
+const QUICKEST_TO_READ: i32 = -(1 << 17);
 /// In the byte after a frame's magic number (RFC 8878, 3.1.1.1.1).
 const CHECKSUM_FLAG: u8 = 1 << 2;
 
