@@ -78,8 +78,8 @@ impl Bridge {
     ///
     /// # Safety
     /// cudarc does not say where these run, so they are on this stream: launches, copies between
-    /// devices, and work on a per-thread default stream. Host memory that is pinned outlives any
-    /// copy to or from it, which cudarc does not wait for.
+    /// devices, and work on a per-thread default stream. cudarc does not wait for a copy to or from
+    /// pinned host memory, so that memory stays alive and untouched until the copy is done.
     ///
     /// # Errors
     /// As for [`Stream::submit`].
