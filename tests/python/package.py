@@ -106,4 +106,22 @@ def too_late():
     fails("take `backend:` out of", "-c", call.format("pass"), PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
 
 
+def torchs_variables():
+    program = """
+import torch
+try:
+    tensor = torch.ones(torch.cuda.mem_get_info()[1] // 50, dtype=torch.uint8, device="cuda")
+    print(tensor[-1].item(), torch.cuda.memory_reserved())
+except torch.OutOfMemoryError:
+    print("full at", torch.cuda.get_per_process_memory_fraction())
+"""
+    for variables, expected in [
+        ({"PYTORCH_CUDA_ALLOC_CONF": "per_process_memory_fraction:0.01"}, "full at 0.01\n"),
+        ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, "1 0\n"),
+    ]:
+        for allocator in [[], ["-m", "gpu_mem"]]:
+            done = python(*allocator, "-c", program, **variables)
+            assert done.stdout == expected, (variables, done)
+
+
 globals()[sys.argv[1]]()

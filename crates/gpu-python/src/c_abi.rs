@@ -11,6 +11,7 @@ use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 
 unsafe extern "C" {
     pub fn gpu_mem_malloc(size: usize, device: c_int, stream: usize) -> usize;
+    pub fn gpu_mem_framework_try_malloc(size: usize, device: c_int, stream: usize) -> usize;
     pub fn gpu_mem_free(ptr: usize, size: usize, device: c_int, stream: usize);
     pub safe fn gpu_mem_trim(device: c_int);
     pub safe fn gpu_mem_statistic(device: c_int, which: c_int) -> usize;

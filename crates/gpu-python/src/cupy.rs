@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::c_abi::{gpu_mem_free, gpu_mem_malloc, last_error};
+use crate::c_abi::{gpu_mem_framework_try_malloc, gpu_mem_free, gpu_mem_malloc, last_error};
 
 #[pyclass(frozen, module = "gpu_mem._native")]
 #[derive(Debug)]
@@ -33,9 +33,13 @@ impl CupyAllocator {
         let device: c_int = self.current_device.bind(py).call0()?.extract()?;
         let current = self.current_stream.bind(py).call1((device,))?;
         let stream: usize = current.getattr(intern!(py, "ptr"))?.extract()?;
-        // It may wait for the device, and so for a host function that needs the interpreter.
         // SAFETY: `current` keeps the stream alive.
-        let address = py.detach(|| unsafe { gpu_mem_malloc(size, device, stream) });
+        let address = match unsafe { gpu_mem_framework_try_malloc(size, device, stream) } {
+            // A miss may wait for the device, and so for a host function that needs the interpreter.
+            // SAFETY: `current` keeps the stream alive.
+            0 => py.detach(|| unsafe { gpu_mem_malloc(size, device, stream) }),
+            address => address,
+        };
         if address == 0 && size > 0 {
             return Err(last_error());
         }

@@ -2,7 +2,7 @@
 
 import torch
 
-from . import case
+from . import case, requested
 
 
 def compiled(mode):
@@ -24,7 +24,7 @@ def compiled(mode):
         output = fast(batch, weight)
         assert torch.equal(output, model(batch, weight))
         output.sum().backward()
-        seen.append((output.sum().item(), weight.grad.sum().item()))
+        seen.append((output.sum().item(), weight.grad.sum().item(), requested()))
         weight.grad = None
     has_graphs = any(tuple(it["segment_pool_id"]) != (0, 0) for it in torch.cuda.memory_snapshot())
     assert has_graphs == (mode in ("reduce-overhead", "max-autotune"))

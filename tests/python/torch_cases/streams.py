@@ -105,4 +105,4 @@ def threads_allocate_during_a_capture():
     for graph, _ in graphs:
         graph.replay()
     expect_computed([output.min().item() for _, output in graphs], list(range(1, 31)))
-    return len(graphs)
+    return len(graphs), requested()

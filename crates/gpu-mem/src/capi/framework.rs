@@ -130,6 +130,20 @@ unsafe fn take(
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn gpu_mem_framework_try_malloc(
+    size: usize,
+    device: c_int,
+    stream: Handle,
+) -> u64 {
+    guarded(|| {
+        let Some(ledger) = LEDGERS.get(device as usize).filter(|_| size > 0) else { return Ok(0) };
+        // SAFETY: the caller passes a live stream.
+        let id = unsafe { StreamId::of(&ledger.device, stream) }?;
+        Ok(ledger.try_allocate(size, stream, id).unwrap_or(0))
+    })
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn gpu_mem_framework_allocate(
     size: usize,
     device: c_int,

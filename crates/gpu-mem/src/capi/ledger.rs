@@ -56,13 +56,19 @@ impl Ledger {
     pub(super) unsafe fn allocate(&self, size: usize, stream: Handle) -> Result<u64> {
         // SAFETY: the caller's.
         let id = unsafe { StreamId::of(&self.device, stream) }?;
-        let mut shard = self.shards.own();
-        if let Some(block) = shard.ready_slot(id).and_then(|at| self.pool.try_allocate(size, at)) {
-            return Ok(self.shards.add(shard, block, stream, id));
+        match self.try_allocate(size, stream, id) {
+            Some(address) => Ok(address),
+            // SAFETY: the caller's.
+            None => unsafe { self.allocate_slowly(size, stream, id) },
         }
-        drop(shard);
-        // SAFETY: the caller's.
-        unsafe { self.allocate_slowly(size, stream, id) }
+    }
+
+    /// A block from the stream's own free memory, which never waits for the device.
+    #[inline]
+    pub(super) fn try_allocate(&self, size: usize, stream: Handle, id: StreamId) -> Option<u64> {
+        let mut shard = self.shards.own();
+        let block = self.pool.try_allocate(size, shard.ready_slot(id)?)?;
+        Some(self.shards.add(shard, block, stream, id))
     }
 
     /// # Safety

@@ -16,6 +16,7 @@ tests! {
     [Gpu, Capi, Python("torch"), NoSanitizer] => [
         torch_runs_on_the_pool,
         a_late_call_is_told_what_to_do,
+        torchs_variables_are_obeyed,
         torchs_accounts_are_the_same,
         torchs_streams_are_the_same,
         torchs_graphs_are_the_same,
@@ -55,6 +56,10 @@ fn the_command_runs_programs_as_python_does() -> TestResult {
 
 fn a_late_call_is_told_what_to_do() -> TestResult {
     python("package.py", "too_late")
+}
+
+fn torchs_variables_are_obeyed() -> TestResult {
+    python("package.py", "torchs_variables")
 }
 
 fn cupy_runs_on_the_pool() -> TestResult {

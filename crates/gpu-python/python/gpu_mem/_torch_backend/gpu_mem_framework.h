@@ -23,6 +23,9 @@ int gpu_mem_last_error_is_out_of_memory(void);
 /* The pool's size, or 0 if the device has none yet. */
 size_t gpu_mem_framework_reserved_bytes(int device);
 
+/* As gpu_mem_malloc if the stream has a free block that fits, and otherwise NULL. It never waits for the device. */
+void *gpu_mem_framework_try_malloc(size_t size, int device, gpu_mem_stream stream);
+
 /* As gpu_mem_malloc, aligned and rounded to 512 bytes. A stream that `is_lasting` is never destroyed. */
 void *gpu_mem_framework_allocate(size_t size, int device, gpu_mem_stream stream, bool is_lasting);
 
