@@ -8,9 +8,11 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use gpu_core::{DType, Device, ErrorKind, Grid, Result, Stream};
 use gpu_dlpack::Tensor;
+use gpu_dlpack::safetensors::{Checkpoint, Loader};
 use gpu_jit::{Cache, Program};
-use gpu_mem::{Buffer, PinnedBuffer, Pool, to_device};
+use gpu_mem::{Buffer, GrowableBuffer, PinnedBuffer, Pool, to_device};
 use gpu_shm::channel::{Receiver, Sender};
+use gpu_shm::published::{Draft, Publisher, Reader};
 use gpu_shm::{Link, Listener, Region};
 use ndarray::{Array, s};
 use test_kit::dlpack::Theirs;
@@ -39,7 +41,16 @@ struct Soak {
 }
 
 type Step = fn(&Soak, &mut Rng, &[Stream; 3]) -> Result<()>;
-const STEPS: [Step; 6] = [allocate, transfer, transfer_pinned, share, exchange, run_kernel];
+const STEPS: [Step; 8] = [
+    allocate,
+    transfer,
+    transfer_pinned,
+    share,
+    exchange,
+    run_kernel,
+    replay_while_growing,
+    load_and_publish,
+];
 
 fn len_up_to(most: usize, random: &mut Rng) -> usize {
     (most as f64).powf(random.f64()).ceil() as usize
@@ -135,6 +146,44 @@ fn run_kernel(soak: &Soak, random: &mut Rng, [first, second, _]: &[Stream; 3]) -
         unsafe { add.launch(second, Grid::new(1, 64), &mut values) }?;
         assert_all(&values, 5 + addend, first);
     }
+    Ok(())
+}
+
+/// A graph with a temporary reads the start of a buffer that grows between its replays.
+fn replay_while_growing(soak: &Soak, random: &mut Rng, streams: &[Stream; 3]) -> Result<()> {
+    let ([captured, other, _], len) = (streams, len_up_to(MIB / 4, random));
+    let pool = gpu_mem::default_pool(&soak.device)?;
+    let mut growing = GrowableBuffer::with_capacity_in(4 * MIB, pool, other)?;
+    growing.resize(len, 0, other)?;
+    let (graph, copy) =
+        captured.capture(|| growing.slice(..len)?.to_buffer(captured)?.to_buffer(captured))?;
+    for stream in streams {
+        let (value, more) = (random.u32(..), len_up_to(MIB, random));
+        growing.resize(growing.len() + more, 0, other)?;
+        growing.fill(value, other)?;
+        graph.launch(stream)?;
+        assert_all(&copy, value, other);
+    }
+    Ok(())
+}
+
+fn load_and_publish(soak: &Soak, random: &mut Rng, [stream, ..]: &[Stream; 3]) -> Result<()> {
+    let (array, file) = (matrix(1000, random), tempfile::NamedTempFile::new()?);
+    let data: &[u8] = bytemuck::cast_slice(array.as_slice().unwrap());
+    let (shape, offsets) = (array.shape(), [0, data.len()]);
+    let header =
+        format!(r#"{{"w":{{"dtype":"U32","shape":{shape:?},"data_offsets":{offsets:?}}}}}"#);
+    std::fs::write(&file, [&header.len().to_le_bytes(), header.as_bytes(), data].concat())?;
+
+    let (checkpoint, name) = (Checkpoint::open(&file)?, unique(&random.u64(..).to_string()));
+    let draft = Draft::on_device(&soak.device, [("w", DType::U32, shape)])?;
+    let target = draft.tensor("w")?.slice_mut::<u8>(0, data.len())?;
+    Loader::new(stream).load_into([(checkpoint.entry("w")?, target)])?;
+    let mut publisher = Publisher::bind(&name)?;
+    publisher.publish(draft)?;
+    let weights = Reader::connect(&name)?.receive()?;
+    drop(publisher);
+    assert!(weights.tensor("w")?.read::<u32, _>(0, array.dim())? == array);
     Ok(())
 }
 
