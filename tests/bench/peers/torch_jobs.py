@@ -103,7 +103,8 @@ def torchvision_benchmark_mode() -> Outcome:
     return train(model, 10, loss_of)
 
 
-def lightning_fit() -> Outcome:
+def lightning_fit(epochs: int = 1) -> Outcome:
+    """Only the last epoch is timed. Lightning empties the cache before the first."""
     import lightning
 
     seed(is_deterministic=True)
@@ -127,17 +128,24 @@ def lightning_fit() -> Outcome:
             losses.append(loss.detach())
             return loss
 
-        def on_train_start(self) -> None:
-            timer.__enter__()
+        def on_train_epoch_start(self) -> None:
+            if self.current_epoch == epochs - 1:
+                timer.__enter__()
 
         def on_train_end(self) -> None:
             timer.__exit__(None, None, None)
 
     with torch.device("cuda"):
         model = Model()
-    trainer = lightning.Trainer(accelerator="cuda", devices=1, precision="bf16-mixed", max_epochs=1, barebones=True)
+    trainer = lightning.Trainer(
+        accelerator="cuda", devices=1, precision="bf16-mixed", max_epochs=epochs, barebones=True
+    )
     trainer.fit(model, torch.utils.data.DataLoader([tokens((4, 24), "cpu") for _ in range(10)], batch_size=None))
     return [loss.item() for loss in losses], seconds[0]
+
+
+def lightning_second_epoch() -> Outcome:
+    return lightning_fit(epochs=2)
 
 
 # Each with how far its results may differ between runs. cuDNN picks its algorithms by timing them.
@@ -147,6 +155,7 @@ JOBS: dict[str, tuple[Callable[[], Outcome], float]] = {
         (transformers_training, 0),
         (transformers_generation, 0),
         (lightning_fit, 0),
+        (lightning_second_epoch, 0),
         # Last, since it leaves cuDNN in benchmark mode.
         (torchvision_benchmark_mode, 0.01),
     ]
