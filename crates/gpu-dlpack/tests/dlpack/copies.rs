@@ -10,7 +10,7 @@ use test_kit::{TestResult, assert_fails, sim, tests};
 
 tests! {
     [Driver] => [host_tensors_upload_in_any_layout],
-    [Driver] => [a_cudarc_slice_becomes_a_tensor],
+    [Driver] => [a_cudarc_slice_becomes_a_tensor, a_device_tensor_lends_its_elements],
     [Gpu] => [device_tensors_copy_in_any_layout],
     [Gpu, WholeGpu, NoSanitizer] => [more_than_four_billion_units_are_gathered],
     [Gpu, Toolkit] => [tensors_are_kernel_arguments],
@@ -153,5 +153,26 @@ fn only_a_strided_device_tensor_needs_the_kernel() -> TestResult {
         tensor.permute(&[1, 0])?.to_device_tensor(stream)?.synchronize()?;
     }
     assert_eq!((launches(), sim::live("modules")), (2, modules + 1));
+    Ok(())
+}
+
+fn a_device_tensor_lends_its_elements() -> TestResult {
+    let (device, [first, second]) = streams()?;
+    let mut buffer = Buffer::<u32>::zeroed(6, &first)?;
+    hold(&first)?;
+    buffer.fill(1, &first)?;
+    let theirs = test_kit::dlpack::Theirs::of_buffer(&buffer).import(Some(&first)).0?;
+    let matrix = theirs.reshape(&[3, 2])?;
+    matrix.slice(s![1, ..])?.as_slice_mut::<u32>()?.fill(2, &second)?;
+    assert_eq!(matrix.as_slice::<u32>()?.to_host(&first)?, [1, 1, 2, 2, 1, 1]);
+    assert!(matrix.slice(s![3.., ..])?.as_slice::<u32>()?.is_empty());
+    assert!(Tensor::from(Buffer::<u32>::zeroed(0, &first)?).as_slice_mut::<u32>()?.is_empty());
+
+    assert_fails!(matrix.as_slice::<f32>(), InvalidInput);
+    assert_fails!(matrix.permute(&[1, 0])?.as_slice::<u32>(), InvalidInput);
+    assert_fails!(matrix.into_read_only().as_slice_mut::<u32>(), PermissionDenied);
+    assert_fails!(Tensor::from(vec![1u32]).as_slice::<u32>(), WrongDevice);
+    let mut pinned = Tensor::from(PinnedBuffer::<u32>::zeroed(1, &device)?);
+    assert_fails!(pinned.as_slice_mut::<u32>(), WrongDevice);
     Ok(())
 }
