@@ -19,7 +19,7 @@ pub struct Selection {
     /// The tests of another crate or workspace
     #[arg(long, value_name = "Cargo.toml")]
     manifest_path: Option<PathBuf>,
-    /// Only this test binary; ours are base, mem, shm, dlpack, jit, whole and commands
+    /// Only this test binary; ours are base, mem, shm, dlpack, jit, gpt2, whole and commands
     #[arg(long, value_name = "NAME")]
     test: Vec<String>,
     /// Turn these features on

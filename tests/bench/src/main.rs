@@ -6,6 +6,7 @@ mod alloc_tails;
 mod awaiting;
 mod dlpack;
 mod footprint;
+mod gpt2;
 mod graph;
 mod graph_memory;
 mod growable;
@@ -53,6 +54,9 @@ struct Options {
     /// Be a new process of `load`, given a checkpoint
     #[arg(long, hide = true)]
     load_task: Option<PathBuf>,
+    /// Be a new process of `gpt2`, given a model's folder
+    #[arg(long, hide = true)]
+    gpt2_task: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -73,6 +77,10 @@ enum Name {
     Transfer,
     /// Loading a checkpoint, beside safetensors, InstantTensor, fastsafetensors and Run:ai's streamer
     Load,
+    /// The GPT-2 example, beside transformers and beside raw launches of its graph
+    Gpt2,
+    /// The same, beside transformers with a static cache, which it takes a while to compile
+    Gpt2Compiled,
     /// A PyTorch training job on the pool, beside its own allocator
     Training,
     /// `torch.empty`, `cupy.empty` and four PyTorch jobs on the pool, beside their own allocators
@@ -122,7 +130,7 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(Options { names, reader, jit_task, sweep, load_task }: Options) -> Result<()> {
+fn run(Options { names, reader, jit_task, sweep, load_task, gpt2_task }: Options) -> Result<()> {
     let names = if names.is_empty() { Name::value_variants() } else { &names };
     let only_compiles = sweep.is_some() || matches!(names, [Name::JitSweep]);
     let on_a_gpu = [Need::Toolkit, Need::Gpu, Need::Python("numpy")];
@@ -144,6 +152,9 @@ fn run(Options { names, reader, jit_task, sweep, load_task }: Options) -> Result
     if let Some(path) = load_task {
         return load::task(&device, &path);
     }
+    if let Some(folder) = gpt2_task {
+        return gpt2::task(&device, &folder);
+    }
     let ((major, minor), cores) =
         (gpu_core::driver_version()?, std::thread::available_parallelism()?);
     println!("{}, driver for CUDA {major}.{minor}, {cores} cores", device.name());
@@ -158,6 +169,8 @@ fn run(Options { names, reader, jit_task, sweep, load_task }: Options) -> Result
             Name::Footprint => footprint::run(&device, &toolkit),
             Name::Transfer => transfer::run(&device),
             Name::Load => load::run(&device),
+            Name::Gpt2 => gpt2::run(&device, "eager"),
+            Name::Gpt2Compiled => gpt2::run(&device, "compiled"),
             Name::Training => training::run(),
             Name::Python => compare_torch_allocators("speed"),
             Name::PythonCaps => compare_torch_allocators("caps"),

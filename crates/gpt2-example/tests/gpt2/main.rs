@@ -1,0 +1,6 @@
+//! The tests of the GPT-2 example.
+
+mod inputs;
+mod logits;
+
+test_kit::suite!(inputs, logits);
