@@ -55,7 +55,18 @@ impl Entry {
         self.size
     }
 
-    /// The part that has `range` of the first axis.
+    /// An entry for only these rows, which are positions on the first axis. It reads nothing.
+    ///
+    /// ```
+    /// use gpu_dlpack::safetensors::Checkpoint;
+    ///
+    /// # let folder = tempfile::tempdir()?;
+    /// # let view = safetensors::tensor::TensorView::new(safetensors::Dtype::U8, vec![3, 2], &[1, 2, 3, 4, 5, 6])?;
+    /// # safetensors::serialize_to_file([("embedding", view)], Some([("format".into(), "pt".into())].into()), &folder.path().join("model.safetensors"))?;
+    /// let last_two = Checkpoint::open(&folder)?.entry("embedding")?.rows(1..)?;
+    /// assert_eq!((last_two.shape(), last_two.size_in_bytes()), (&[2, 2][..], 4));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// `OutOfBounds` past that axis's end; `InvalidInput` if it has no axis, or if the rows start or

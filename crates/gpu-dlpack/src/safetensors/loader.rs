@@ -51,15 +51,43 @@ impl<'a> Loader<'a> {
     /// Has `callback` told how many bytes have been read, and how many there are in all.
     ///
     /// It runs on the calling thread, every few chunks, while the other threads go on reading. Only
-    /// its last call has equal numbers, and all bytes have then arrived. If it gives an error, the
-    /// load stops and fails with that. Until the last call the stream's device is current there, and
-    /// the targets are half written, so it must queue no work on them.
+    /// its last call has equal numbers, and all bytes have then arrived. An error or a panic in it
+    /// stops all threads, and comes out of the load. Until the last call the stream's device is
+    /// current there, and the targets are half written, so it must queue no work on them.
+    ///
+    /// ```
+    /// use gpu_dlpack::Error;
+    /// use gpu_dlpack::safetensors::{Checkpoint, Loader};
+    ///
+    /// # let Ok(device) = gpu_dlpack::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let folder = tempfile::tempdir()?;
+    /// # let view = safetensors::tensor::TensorView::new(safetensors::Dtype::U8, vec![3, 2], &[1, 2, 3, 4, 5, 6])?;
+    /// # safetensors::serialize_to_file([("embedding", view)], Some([("format".into(), "pt".into())].into()), &folder.path().join("model.safetensors"))?;
+    /// let (checkpoint, stream) = (Checkpoint::open(&folder)?, device.new_stream()?);
+    /// let loader = Loader::new(&stream).on_progress(|_, _| Err(Error::other("cancelled")));
+    /// assert_eq!(loader.load(checkpoint.entries()).unwrap_err().to_string(), "cancelled");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn on_progress(self, callback: impl FnMut(usize, usize) -> Result<()> + 'a) -> Self {
         Self { on_progress: Some(Box::new(callback)), ..self }
     }
 
     /// A new tensor for each entry, in their order, from the current resource of the stream's
     /// device. Each has memory of its own, and is freed on its own.
+    ///
+    /// ```
+    /// use gpu_dlpack::safetensors::{Checkpoint, Loader};
+    ///
+    /// # let Ok(device) = gpu_dlpack::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let folder = tempfile::tempdir()?;
+    /// # let view = safetensors::tensor::TensorView::new(safetensors::Dtype::U8, vec![3, 2], &[1, 2, 3, 4, 5, 6])?;
+    /// # safetensors::serialize_to_file([("embedding", view)], Some([("format".into(), "pt".into())].into()), &folder.path().join("model.safetensors"))?;
+    /// let (checkpoint, stream) = (Checkpoint::open(&folder)?, device.new_stream()?);
+    /// let chosen = checkpoint.entries().iter().filter(|entry| entry.name().starts_with("embed"));
+    /// let tensors = Loader::new(&stream).load(chosen)?;
+    /// assert_eq!(tensors[0].shape(), [3, 2]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// `OutOfMemory`, before anything is read; `InvalidData` if a file has shrunk; `Capturing` under
@@ -84,7 +112,10 @@ impl<'a> Loader<'a> {
     /// Reads each entry's bytes into its target, such as a part of a buffer or of a region.
     ///
     /// The targets are in use for the whole read. Another thread that queues work on them
-    /// meanwhile waits, and fails with `Busy` if the read is long.
+    /// meanwhile waits, and fails with `Busy` if the read is long. If one allocation has more than
+    /// 1,024 targets that do not touch, the smallest gaps between them count as in use too.
+    ///
+    /// [`Loader`] has an example.
     ///
     /// # Errors
     /// Before anything is written: `InvalidInput` unless each target has its entry's
@@ -113,6 +144,22 @@ impl<'a> Loader<'a> {
     }
 
     /// Reads each entry into an existing tensor, such as a parameter that came from PyTorch.
+    ///
+    /// ```
+    /// use gpu_dlpack::Tensor;
+    /// use gpu_dlpack::gpu_mem::DeviceArray;
+    /// use gpu_dlpack::safetensors::{Checkpoint, Loader};
+    ///
+    /// # let Ok(device) = gpu_dlpack::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let folder = tempfile::tempdir()?;
+    /// # let view = safetensors::tensor::TensorView::new(safetensors::Dtype::U8, vec![3, 2], &[1, 2, 3, 4, 5, 6])?;
+    /// # safetensors::serialize_to_file([("embedding", view)], Some([("format".into(), "pt".into())].into()), &folder.path().join("model.safetensors"))?;
+    /// let (checkpoint, stream) = (Checkpoint::open(&folder)?, device.new_stream()?);
+    /// let mut parameter = Tensor::from(DeviceArray::<u8, _>::zeroed((3, 2), &stream)?);
+    /// Loader::new(&stream).load_into_tensors([(checkpoint.entry("embedding")?, &mut parameter)])?;
+    /// assert_eq!(parameter.to_host_array::<u8>()?[[2, 1]], 6);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As for [`load_into`](Self::load_into). Also, before anything is written: `InvalidInput`

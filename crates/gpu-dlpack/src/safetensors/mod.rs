@@ -64,7 +64,19 @@ use crate::Tensor;
 
 /// An open file or set of shards, of which only the headers have been read.
 ///
-/// The [module](self) has an example.
+/// ```
+/// use gpu_dlpack::DType;
+/// use gpu_dlpack::safetensors::Checkpoint;
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let view = safetensors::tensor::TensorView::new(safetensors::Dtype::U8, vec![3, 2], &[1, 2, 3, 4, 5, 6])?;
+/// # safetensors::serialize_to_file([("embedding", view)], Some([("format".into(), "pt".into())].into()), &folder.path().join("model.safetensors"))?;
+/// let checkpoint = Checkpoint::open(&folder)?;
+/// let entry = checkpoint.entry("embedding")?;
+/// assert_eq!((entry.dtype(), entry.shape()), (DType::U8, &[3, 2][..]));
+/// assert_eq!(checkpoint.metadata()["format"], "pt");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias = "safe_open")]
 pub struct Checkpoint {
     path: PathBuf,
@@ -129,13 +141,25 @@ impl Checkpoint {
 
     /// The header's `__metadata__`.
     ///
-    /// Of shards it is the index's `metadata`, with values other than strings as JSON, and then each
-    /// further key from the first shard that has it.
+    /// For shards, it starts from the `metadata` of their index, where a value that is not a string
+    /// becomes its JSON text. Any other key has its value from the first shard that has it.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.contents.metadata
     }
 
     /// Loads every tensor onto `stream`'s device. Blocks until that is done.
+    ///
+    /// ```
+    /// use gpu_dlpack::safetensors::Checkpoint;
+    ///
+    /// # let Ok(device) = gpu_dlpack::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let folder = tempfile::tempdir()?;
+    /// # let view = safetensors::tensor::TensorView::new(safetensors::Dtype::U8, vec![3, 2], &[1, 2, 3, 4, 5, 6])?;
+    /// # safetensors::serialize_to_file([("embedding", view)], Some([("format".into(), "pt".into())].into()), &folder.path().join("model.safetensors"))?;
+    /// let weights = Checkpoint::open(&folder)?.load_all(&device.new_stream()?)?;
+    /// assert_eq!(weights["embedding"].to_host_array::<u8>()?[[2, 1]], 6);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As for [`Loader::load`].

@@ -1,5 +1,6 @@
 //! Loading safetensors checkpoints.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 
 use gpu_core::internal::driver::types::{CUDA_ERROR_UNKNOWN, CUDA_SUCCESS};
@@ -20,6 +21,7 @@ tests! {
         a_large_checkpoint_arrives_with_progress,
         chosen_entries_and_rows_arrive_in_the_order_asked,
         existing_memory_is_filled_after_its_earlier_work,
+        many_parts_of_one_region_are_filled_and_their_gaps_kept,
         an_unfit_target_is_refused_before_anything_is_written,
         the_callback_may_copy_and_may_stop_the_load,
         a_file_that_shrinks_is_named_and_leaks_nothing,
@@ -28,6 +30,7 @@ tests! {
     ],
     [Sim] => [
         small_tensors_share_copies_and_nothing_is_staged_on_the_device,
+        a_callbacks_error_or_panic_stops_the_other_threads,
         any_driver_call_may_fail,
     ],
 }
@@ -186,6 +189,26 @@ fn existing_memory_is_filled_after_its_earlier_work() -> TestResult {
     Ok(())
 }
 
+/// They are more than a load claims one by one.
+fn many_parts_of_one_region_are_filled_and_their_gaps_kept() -> TestResult {
+    const PARTS: usize = 40_000;
+    let (device, [busy, loading]) = streams()?;
+    let data = noise(2 * PARTS);
+    let (_file, checkpoint) = saved(&[("w", "U8", &[PARTS, 2], &data)])?;
+    let rows = (0..PARTS).map(|row| checkpoint.entry("w")?.rows(row..=row));
+    let rows = rows.collect::<Result<Vec<_>, _>>()?;
+    let region = gpu_dlpack::gpu_shm::FdRegion::on_device(&device, 3 * PARTS)?;
+    // Only the last part has earlier work, so the claims have to reach that far.
+    hold(&busy)?;
+    region.slice_mut::<u8>(3 * PARTS - 3, 2)?.fill(7, &busy)?;
+    let parts = (0..PARTS).map(|row| region.slice_mut::<u8>(3 * row, 2));
+    let parts = parts.collect::<Result<Vec<_>, _>>()?;
+    Loader::new(&loading).load_into(rows.iter().zip(parts).rev())?;
+    let expected = Vec::from_iter(data.chunks(2).flat_map(|row| [row[0], row[1], 0]));
+    assert!(region.slice::<u8>(0, 3 * PARTS)?.to_host(&busy)? == expected);
+    Ok(())
+}
+
 fn an_unfit_target_is_refused_before_anything_is_written() -> TestResult {
     let (_, [stream]) = streams()?;
     let (_file, checkpoint) = saved(&[("w", "U32", &[2, 2], &[1; 16])])?;
@@ -227,7 +250,7 @@ fn the_callback_may_copy_and_may_stop_the_load() -> TestResult {
     assert_eq!((calls, default_pool(&device)?.live_bytes()), (2, 0));
 
     let panicking = || Loader::new(&stream).on_progress(|_, _| panic!()).load(checkpoint.entries());
-    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(panicking)).is_err());
+    assert!(catch_unwind(AssertUnwindSafe(panicking)).is_err());
     assert!(bytes_of(&checkpoint.load_all(&stream)?["w"])? == noise(8 * MIB));
     assert_eq!(default_pool(&device)?.live_bytes(), 0);
     Ok(())
@@ -296,6 +319,41 @@ fn small_tensors_share_copies_and_nothing_is_staged_on_the_device() -> TestResul
     drop(tensors);
     assert_eq!(pool.live_bytes(), 1024);
     assert_eq!(bytes_of(&kept)?, stored[7777].3);
+    Ok(())
+}
+
+fn a_callbacks_error_or_panic_stops_the_other_threads() -> TestResult {
+    let (device, [stream]) = streams()?;
+    Staging::new().threads(2).max_memory(MIB / 2).install(&device)?;
+    let (_file, checkpoint) = saved(&[("w", "U8", &[32 * MIB], &vec![0; 32 * MIB])])?;
+    let copies = || sim::calls("cuMemcpy");
+    checkpoint.load_all(&stream)?;
+    let whole = copies();
+    for panics in [false, true] {
+        let stops_early = |_| {
+            let start = copies();
+            let loader = Loader::new(&stream).on_progress(|_, _| {
+                // A thread that has not begun would not go on in any case.
+                let alone = copies();
+                while copies() == alone && alone - start < whole {
+                    std::thread::yield_now();
+                }
+                // Unlike `panic!`, this takes no time to print.
+                if panics { resume_unwind(Box::new("enough")) } else { Err(Error::other("enough")) }
+            });
+            match catch_unwind(AssertUnwindSafe(|| loader.load(checkpoint.entries()))) {
+                Ok(loaded) => assert!(loaded.is_err() && !panics),
+                Err(payload) => assert_eq!(payload.downcast_ref(), Some(&"enough")),
+            }
+            copies() - start < whole / 2
+        };
+        // The other thread may run far ahead while this one has no core.
+        assert!(
+            (0..20).any(stops_early),
+            "it read on after {}",
+            ["an error", "a panic"][usize::from(panics)]
+        );
+    }
     Ok(())
 }
 

@@ -1,17 +1,26 @@
 //! One upload into many targets, which share chunks and so move at the speed of a large one.
 
+use std::any::Any;
 use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
 
 use gpu_core::internal::driver::api;
 use gpu_core::internal::host_copy::try_with_capacity;
 use gpu_core::internal::order::Access;
+use gpu_core::internal::support::lock;
 use gpu_core::{DeviceCopy, DeviceGuard, Result, Stream, fail};
 
 use super::joined::Joined;
 use super::lane::{Fill, Lane};
 use super::ring::{Progress, Ring};
 use super::staging::{self, LARGEST_CHUNK, SMALLEST_FILLED_COPY};
+use crate::buffer::unaligned_slice;
 use crate::{Slice, SliceMut};
+
+/// The most claims that one upload opens on one allocation. Each is compared with all the others.
+const MAX_CLAIMS: usize = 1024;
 
 /// Fills the targets as if they lay end to end. Blocks until that is done.
 ///
@@ -58,11 +67,14 @@ pub(super) fn upload<T: DeviceCopy>(
     fill: Fill<'_>,
     progress: Progress<'_>,
 ) -> Result<()> {
+    let panic = HeldPanic::default();
+    let fill: Fill<'_> = &|offset, chunk| panic.catch(|| fill(offset, chunk));
     // The caller's code may change the current context, which the copy goes on with.
-    let mut guarded = progress
-        .map(|hear| |done| DeviceGuard::new(&stream.device()).and_then(|_restores| hear(done)));
+    let mut guarded = progress.map(|hear| {
+        |done| DeviceGuard::new(&stream.device()).and_then(|_restores| panic.catch(|| hear(done)))
+    });
     let progress: Progress<'_> = guarded.as_mut().map(|it| it as _);
-    staging::with_idle_memory(targets, Access::Write, stream, || {
+    let uploaded = staging::with_idle_memory(&claims(targets)?, Access::Write, stream, || {
         let to = addresses(targets);
         // SAFETY: no other work uses the targets meanwhile, and a ring's chunks fit an element.
         unsafe {
@@ -71,7 +83,62 @@ pub(super) fn upload<T: DeviceCopy>(
                 None => upload_pageable::<T>(&to, stream, fill, progress),
             }
         }
-    })
+    });
+    panic.resume();
+    uploaded
+}
+
+/// Makes a panic in the caller's code an error, which stops all threads of a copy, and keeps it
+/// until they have stopped.
+#[derive(Default)]
+struct HeldPanic(Mutex<Option<Box<dyn Any + Send>>>);
+
+impl HeldPanic {
+    fn catch(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
+        catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|payload| {
+            lock(&self.0).get_or_insert(payload);
+            fail!(Other, "a thread of the copy has panicked")
+        })
+    }
+
+    fn resume(&self) {
+        if let Some(payload) = lock(&self.0).take() {
+            resume_unwind(payload);
+        }
+    }
+}
+
+/// Few slices that cover the targets, only for ordering the upload with other work.
+fn claims<'a, T: DeviceCopy>(targets: &[Slice<'a, T>]) -> Result<Vec<Slice<'a, u8>>> {
+    let (mut sorted, mut claims) = (targets.to_vec(), Vec::new());
+    sorted.sort_by_key(|it| (std::ptr::from_ref(it.allocation), it.bytes().start));
+    for parts in sorted.chunk_by(|a, b| std::ptr::eq(a.allocation, b.allocation)) {
+        for range in cover(parts.iter().map(|it| it.bytes()).collect(), MAX_CLAIMS) {
+            // SAFETY: nothing is read through the slice.
+            claims.push(unsafe { unaligned_slice(parts[0].allocation, range.start, range.len()) }?);
+        }
+    }
+    Ok(claims)
+}
+
+/// At most `limit` ranges that cover `ranges`, which are sorted by their starts. Those that touch
+/// are joined, and then, if they are still too many, those with the smallest gaps between them.
+fn cover(mut ranges: Vec<Range<usize>>, limit: usize) -> Vec<Range<usize>> {
+    let join_across = |ranges: &mut Vec<Range<usize>>, gap: usize| {
+        ranges.dedup_by(|next, last| {
+            let is_near = next.start <= last.end + gap;
+            if is_near {
+                last.end = last.end.max(next.end);
+            }
+            is_near
+        });
+    };
+    join_across(&mut ranges, 0);
+    if let Some(excess) = ranges.len().checked_sub(limit + 1) {
+        let mut gaps = Vec::from_iter(ranges.windows(2).map(|pair| pair[1].start - pair[0].end));
+        join_across(&mut ranges, *gaps.select_nth_unstable(excess).1);
+    }
+    ranges
 }
 
 /// The targets' addresses. Neighbours are joined, since a driver call costs more than a small copy.
@@ -119,4 +186,18 @@ unsafe fn upload_pageable<T>(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cover_takes_in_the_smallest_gaps_and_only_past_its_limit() {
+        let cover = |limit| cover(vec![0..2, 1..1, 2..4, 9..10, 11..12, 15..16], limit);
+        assert_eq!(cover(4), [0..4, 9..10, 11..12, 15..16]);
+        assert_eq!(cover(3), [0..4, 9..12, 15..16]);
+        assert_eq!(cover(2), [0..4, 9..16]);
+        assert_eq!(cover(1), std::slice::from_ref(&(0..16)));
+    }
 }
