@@ -124,5 +124,6 @@ def as_load_file_on_the_pool(path):
     as_load_file(path)
 
 
-with tempfile.TemporaryDirectory() as folder:
-    globals()[sys.argv[1]](Path(folder, "model.safetensors"))
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        globals()[sys.argv[1]](Path(folder, "model.safetensors"))

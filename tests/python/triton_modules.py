@@ -1,16 +1,19 @@
 """`gpu_mem.triton` beside tritonclient. The first argument names the function to run."""
 
 import base64
+import contextlib
 import inspect
 import json
 import os
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 import warnings
 
 import ml_dtypes
 import numpy
+from assertions import raises
 from gpu_mem.triton import cuda_shared_memory, shared_memory
 from tritonclient.utils import serialize_byte_tensor
 from tritonclient.utils import shared_memory as their_shared_memory
@@ -26,15 +29,6 @@ ARRAYS = [
     numpy.frombuffer(b"read-only", numpy.uint8),
     numpy.empty((0, 3), numpy.float32),
 ]
-
-
-def raises(exception, words, call, *arguments, **options):
-    try:
-        call(*arguments, **options)
-    except exception as error:
-        assert words in str(error), error
-    else:
-        raise AssertionError(f"{call.__name__}{arguments} did not raise")
 
 
 def same(found, expected):
@@ -146,32 +140,86 @@ def cuda():
     assert module.get_contents_as_numpy(other, numpy.int16, [7]).tolist() == [0, 3, 1, 4, 2, 5, 9]
 
 
-def server():
-    """The second argument is the URL of a Triton server on loopback."""
+def cuda_as_tritonclient():
+    from tritonclient.utils import cuda_shared_memory as theirs
+
+    same_signatures(cuda_shared_memory, theirs)
+    for module in [theirs, cuda_shared_memory]:
+        print("with", module.__name__, file=sys.stderr)
+        region = module.create_shared_memory_region("any name", 1000, 0)
+        round_trips(module, region, module.CudaSharedMemoryException)
+        module.destroy_shared_memory_region(region)
+
+
+def post(path, body):
+    """The script's second argument is the URL of a Triton server on loopback."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def post(path, body):
+    try:
         opener.open(f"{sys.argv[2]}/v2/{path}", json.dumps(body).encode()).close()
+    except urllib.error.HTTPError as error:
+        raise AssertionError(f"{path} {body}: {error.read()}") from None
 
-    def placed(offset, size):
-        return {"shared_memory_region": "r", "shared_memory_offset": offset, "shared_memory_byte_size": size}
 
+@contextlib.contextmanager
+def registered(module, name):
+    """A region of 1,000 bytes that the server knows."""
+    print("with", module.__name__, "region", name, file=sys.stderr)
+    if module.__name__.endswith("cuda_shared_memory"):
+        kind, region = "cuda", module.create_shared_memory_region(name, 1000, 0)
+        place = {"raw_handle": {"b64": module.get_raw_handle(region).decode()}, "device_id": 0}
+    else:
+        kind, region = "system", module.create_shared_memory_region(name, KEY + name, 1000)
+        place = {"key": KEY + name, "offset": 0}
+    post(f"{kind}sharedmemory/region/{name}/register", place | {"byte_size": 1000})
+    yield region
+    post(f"{kind}sharedmemory/region/{name}/unregister", {})
+    module.destroy_shared_memory_region(region)
+
+
+def infer(model, datatype, shape, size):
+    """Runs the model from `size` bytes of the region "in" to the region "out"."""
+
+    def placed(name, region, size):
+        return {"name": name, "parameters": {"shared_memory_region": region, "shared_memory_byte_size": size}}
+
+    given, wanted = {"double": ["X", "Y"], "echo": ["WORDS", "WORDS"]}[model]
+    inputs = [placed(given, "in", size) | {"datatype": datatype, "shape": shape}]
+    post(f"models/{model}/infer", {"inputs": inputs, "outputs": [placed(wanted, "out", 1000)]})
+
+
+def infer_from_numpy(module, inputs, outputs):
     numbers, words = numpy.arange(6, dtype=numpy.float32).reshape(3, 2).T, WORDS.flatten()
     encoded = serialize_byte_tensor(words)
+    for model, datatype, written, size, expected in [
+        ("double", "FP32", numbers, numbers.nbytes, 2 * numbers),
+        ("echo", "BYTES", encoded, len(encoded.item()), words),
+    ]:
+        module.set_shared_memory_region(inputs, [written])
+        infer(model, datatype, expected.shape, size)
+        same(module.get_contents_as_numpy(outputs, expected.dtype, expected.shape), expected)
+
+
+def server():
     for module in [their_shared_memory, shared_memory]:
-        region = module.create_shared_memory_region("r", KEY, 1000)
-        post("systemsharedmemory/region/r/register", {"key": KEY, "offset": 0, "byte_size": 1000})
-        for model, names, datatype, written, size, expected in [
-            ("double", ["X", "Y"], "FP32", numbers, numbers.nbytes, 2 * numbers),
-            ("echo", ["WORDS", "WORDS"], "BYTES", encoded, len(encoded.item()), words),
-        ]:
-            module.set_shared_memory_region(region, [written])
-            given = {"name": names[0], "datatype": datatype, "shape": expected.shape, "parameters": placed(0, size)}
-            wanted = {"name": names[1], "parameters": placed(500, 500)}
-            post(f"models/{model}/infer", {"inputs": [given], "outputs": [wanted]})
-            same(module.get_contents_as_numpy(region, expected.dtype, expected.shape, 500), expected)
-        post("systemsharedmemory/region/r/unregister", {})
-        module.destroy_shared_memory_region(region)
+        with registered(module, "in") as inputs, registered(module, "out") as outputs:
+            infer_from_numpy(module, inputs, outputs)
+
+
+def cuda_server():
+    import torch
+    from tritonclient.utils import cuda_shared_memory as theirs
+
+    for module in [theirs, cuda_shared_memory]:
+        with registered(module, "in") as inputs, registered(module, "out") as outputs:
+            infer_from_numpy(module, inputs, outputs)
+            on_device, on_host = torch.rand(2, 4, device="cuda"), numpy.full((1, 4), 0.25, numpy.float32)
+            # tritonclient names no stream to a tensor's producer.
+            torch.cuda.synchronize()
+            module.set_shared_memory_region_from_dlpack(inputs, [on_device, on_host])
+            infer("double", "FP32", [3, 4], 48)
+            view = torch.from_dlpack(module.as_shared_memory_tensor(outputs, "FP32", [3, 4]))
+            assert view.is_cuda and view.tolist() == (2 * on_device).tolist() + (2 * on_host).tolist(), view
+            del view
 
 
 globals()[sys.argv[1]]()

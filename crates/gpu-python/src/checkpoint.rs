@@ -4,14 +4,13 @@
 
 use std::path::PathBuf;
 
-use gpu_core::{Device, DevicePtr, Error, ErrorKind, Stream};
+use gpu_core::{Device, DevicePtr, Error, Stream};
 use gpu_dlpack::safetensors::{self, Loader};
 use gpu_mem::internal::slices::{assume_writable, unaligned_slice};
 use gpu_mem::{Allocation, MemoryKind};
-use pyo3::exceptions::{
-    PyFileNotFoundError, PyMemoryError, PyOSError, PyPermissionError, PyRuntimeError, PyValueError,
-};
 use pyo3::prelude::*;
+
+use crate::blocking::detached;
 
 #[pyclass(frozen, module = "gpu_mem._native")]
 #[derive(Debug)]
@@ -21,7 +20,7 @@ pub struct Checkpoint(safetensors::Checkpoint);
 impl Checkpoint {
     #[new]
     fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        py.detach(|| safetensors::Checkpoint::open(path)).map(Self).map_err(|it| raised(py, it))
+        detached(py, || safetensors::Checkpoint::open(path).map(Self))
     }
 
     fn entries(&self) -> Vec<(&str, &str, &[usize])> {
@@ -39,13 +38,6 @@ impl Checkpoint {
         stream: usize,
         progress: Option<Py<PyAny>>,
     ) -> PyResult<()> {
-        let report = |done, total| {
-            Python::attach(|py| {
-                py.check_signals()?;
-                progress.as_ref().map_or(Ok(()), |it| it.call1(py, (done, total)).map(drop))
-            })
-            .map_err(Error::other)
-        };
         let load = || {
             // SAFETY: the caller keeps the stream alive.
             let stream = unsafe { Stream::borrow_raw(&Device::new(device)?, stream as *mut _) }?;
@@ -59,23 +51,19 @@ impl Checkpoint {
                 unaligned_slice::<u8>(it, 0, it.size_in_bytes()).map(|it| assume_writable(it))
             });
             let slices = slices.collect::<gpu_core::Result<Vec<_>>>()?;
-            Loader::new(&stream).on_progress(report).load_into(self.0.entries().iter().zip(slices))
+            loader(&stream, progress.as_ref()).load_into(self.0.entries().iter().zip(slices))
         };
-        py.detach(load).map_err(|it| raised(py, it))
+        detached(py, load)
     }
 }
 
-fn raised(py: Python<'_>, error: Error) -> PyErr {
-    if let Some(of_callback) = error.details::<PyErr>() {
-        return of_callback.clone_ref(py);
-    }
-    let message = error.to_string();
-    match error.kind() {
-        ErrorKind::NotFound => PyFileNotFoundError::new_err(message),
-        ErrorKind::PermissionDenied => PyPermissionError::new_err(message),
-        ErrorKind::Io => PyOSError::new_err(message),
-        ErrorKind::InvalidData | ErrorKind::InvalidInput => PyValueError::new_err(message),
-        ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
-        _ => PyRuntimeError::new_err(message),
-    }
+/// A loader that answers Ctrl-C, and calls `progress` with the bytes read and the bytes in all.
+pub fn loader<'a>(stream: &'a Stream, progress: Option<&'a Py<PyAny>>) -> Loader<'a> {
+    Loader::new(stream).on_progress(move |done, total| {
+        Python::attach(|py| {
+            py.check_signals()?;
+            progress.map_or(Ok(()), |it| it.call1(py, (done, total)).map(drop))
+        })
+        .map_err(Error::other)
+    })
 }

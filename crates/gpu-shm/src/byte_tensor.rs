@@ -10,7 +10,14 @@ use crate::internal::RegionViewExt;
 use crate::write::sealed::Sealed;
 use crate::{RegionView, TensorData};
 
-/// Byte strings, encoded for [`RegionView::write`].
+/// A tensor of byte strings (Triton's BYTES), encoded for [`RegionView::write`].
+///
+/// ```
+/// let region = gpu_shm::FdRegion::on_host(4096)?;
+/// region.write(0, &[&gpu_shm::ByteTensor::encode(["two", "words"])?])?;
+/// assert_eq!(region.read_byte_strings(0, 2)?[1], b"words");
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ByteTensor(Vec<u8>);
 
@@ -33,7 +40,7 @@ impl ByteTensor {
         Ok(Self(encoded))
     }
 
-    /// The encoding.
+    /// The encoded bytes, as they will lie in a region.
     #[doc(alias = "serialized_byte_size")]
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
@@ -55,7 +62,7 @@ impl Sealed for ByteTensor {
 impl RegionView {
     /// Decodes a BYTES tensor of this shape. Blocks until that is done.
     ///
-    /// Its size is not known ahead, so this moves at most twice its bytes.
+    /// Its size is not known ahead, so it is copied in growing pieces, of at most twice its size in all.
     ///
     /// # Errors
     /// `InvalidData` if a length passes the view's end.

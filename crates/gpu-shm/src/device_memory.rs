@@ -16,15 +16,15 @@ use gpu_mem::internal::order::AllocationExt;
 use gpu_mem::internal::slices::assume_writable;
 use gpu_mem::{Allocation, MemoryKind, PendingWork, Slice, align_size_to};
 
-use crate::{Handle, os_error};
+use crate::{Handle, drop_waits, os_error};
 
 /// Smaller allocations share a block, which a handle would expose whole.
 const BLOCK: usize = 2 << 20;
 
-/// Where the outcome of giving memory back is left, for whoever is still there to ask.
+/// Receives the result of freeing the memory, for `Region::destroy` to return.
 pub(crate) type Outcome = Arc<Mutex<Unclaimed>>;
 
-/// It is reported if nobody takes it.
+/// A result that is logged if nobody takes it.
 #[derive(Debug, Default)]
 pub(crate) struct Unclaimed(pub Option<Result<()>>);
 
@@ -42,17 +42,19 @@ unsafe fn own(
     outcome: &Outcome,
     free: impl Fn() -> Result<(), Failure> + Send + Sync + 'static,
 ) -> Result<Allocation> {
-    // It ends with this call, so that every use of the memory is tracked.
+    // Uses on an allocation's own stream are not recorded, so that stream ends with this call.
     let home = device.new_stream().inspect_err(|_| _ = free())?;
     let outcome = outcome.clone();
     let release = move |pending: PendingWork| {
-        let freed = RelaxedCapture::enter(&device).and_then(|_relaxed| {
-            pending.synchronize()?;
-            Ok(free()?)
+        drop_waits::run(|| {
+            let freed = RelaxedCapture::enter(&device).and_then(|_relaxed| {
+                pending.synchronize()?;
+                Ok(free()?)
+            });
+            lock(&outcome).0 = Some(freed);
         });
-        lock(&outcome).0 = Some(freed);
     };
-    // SAFETY: the caller's.
+    // SAFETY: the caller lends the memory until `free`, which runs after the work on it is done.
     Ok(unsafe {
         Allocation::from_raw_parts(
             DevicePtr::new(address),
@@ -92,7 +94,7 @@ pub(crate) fn create_with_handle(
     }
 }
 
-/// All that `handle` shares.
+/// Maps all the memory that `handle` shares.
 ///
 /// # Safety
 /// Its owner keeps the memory for as long as the result and the work on it last.

@@ -23,7 +23,7 @@ const MESSAGE_LEN: usize = 40;
 pub enum Permission {
     /// Its mapping cannot be written. That guards against mistakes, not against a hostile process.
     ReadOnly,
-    /// Read and write.
+    /// It may read and write.
     ReadWrite,
 }
 
@@ -31,6 +31,26 @@ pub enum Permission {
 ///
 /// It lives until its last holder in any process is gone, however that ends, and leaves nothing
 /// behind. Dropping device memory blocks until this process's work on it is done.
+///
+/// ```
+/// use gpu_shm::{FdRegion, Link, Listener, Permission};
+///
+/// # let Ok(device) = gpu_shm::gpu_core::Device::new(0) else { return Ok(()) };
+/// let name = format!("table-{}", std::process::id());
+/// let listener = Listener::bind(&name)?;
+///
+/// // In one process.
+/// let region = FdRegion::on_device(&device, 4096)?;
+/// region.write(0, &[&[1u32, 2, 3]])?;
+/// region.send(&mut Link::connect(&name)?, Permission::ReadOnly)?;
+/// drop(region);
+///
+/// // In the process that listens.
+/// let received = FdRegion::receive(&mut listener.accept()?)?;
+/// assert_eq!(received.read::<u32, _>(0, 3)?.to_vec(), [1, 2, 3]);
+/// assert!(received.is_read_only());
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct FdRegion {
     pub(crate) view: RegionView,
@@ -40,7 +60,8 @@ pub struct FdRegion {
 crate::derefs_to_view!(FdRegion);
 
 impl FdRegion {
-    /// `size` zero bytes on `device`, which takes whole pages of 2 MiB. Blocks until they are zeroed.
+    /// Creates a region of `size` zero bytes on `device`, in whole pages of 2 MiB. Blocks until
+    /// they are zeroed.
     ///
     /// # Errors
     /// `InvalidInput` unless `size` is 1 byte to 1 TiB; `OutOfMemory`.
@@ -50,7 +71,7 @@ impl FdRegion {
         Ok(Self::new(Memory::Device(allocation), size, false, descriptor))
     }
 
-    /// `size` zero bytes of host memory, which nobody can shrink.
+    /// Creates a region of `size` zero bytes in host memory. No process can shrink it.
     ///
     /// # Errors
     /// As for [`on_device`](Self::on_device).
@@ -74,7 +95,7 @@ impl FdRegion {
         Self { view: RegionView::new(Backing::new(memory, is_read_only), 0..size), descriptor }
     }
 
-    /// Sends it to the other end, which calls [`receive`](Self::receive). Blocks until this
+    /// Sends the region to the other end, which calls [`receive`](Self::receive). Blocks until this
     /// process's work on it is done; later writes need a signal of your own.
     ///
     /// # Errors
@@ -91,7 +112,7 @@ impl FdRegion {
         link.send(&self.message(is_read_only), descriptor.as_fd())
     }
 
-    /// It as a read-only parcel. This does not wait for the work on it.
+    /// Prepares the region to be sent read-only. This does not wait for the work on it.
     pub(crate) fn to_parcel(&self) -> Result<Parcel> {
         let descriptor =
             self.reopen_read_only()?.map_or_else(|| self.descriptor.try_clone(), Ok)?;
@@ -144,7 +165,7 @@ impl Parcel {
         link.receive().map(|(message, descriptor)| Self { message, descriptor })
     }
 
-    /// Checks it and maps it.
+    /// Checks the message against the descriptor, and maps the region.
     pub(crate) fn open(self) -> Result<FdRegion> {
         let Self { message, descriptor } = self;
         let [size, mapped] =

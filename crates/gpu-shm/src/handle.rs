@@ -20,22 +20,32 @@ fn decode(text: &str, what: &str) -> Result<Vec<u8>> {
     }
 }
 
-/// A `cudaIpcMemHandle_t`: all that Triton and tritonclient know a CUDA region by.
+/// The CUDA IPC handle (`cudaIpcMemHandle_t`) by which Triton and tritonclient identify a region.
+///
+/// ```
+/// use gpu_shm::{Handle, Region};
+///
+/// # let Ok(device) = gpu_shm::gpu_core::Device::new(0) else { return Ok(()) };
+/// let region = Region::create(&device, "inputs", 4096)?;
+/// let text = region.handle().to_base64();
+/// assert_eq!(Handle::from_base64(&text)?, region.handle());
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Handle([u8; 64]);
 
 impl Handle {
-    /// From its raw bytes.
+    /// Makes a handle from its 64 raw bytes.
     pub const fn from_bytes(bytes: [u8; 64]) -> Self {
         Self(bytes)
     }
 
-    /// Its raw bytes, as Triton's gRPC protocol takes them.
+    /// The handle's raw bytes, as Triton's gRPC protocol takes them.
     pub const fn to_bytes(&self) -> [u8; 64] {
         self.0
     }
 
-    /// From base64. Whitespace is ignored.
+    /// Parses a handle from base64. Whitespace is ignored.
     ///
     /// # Errors
     /// `InvalidData` unless it is the base64 of 64 bytes.
@@ -46,7 +56,7 @@ impl Handle {
         }
     }
 
-    /// As Triton's HTTP protocol takes it.
+    /// The handle in base64, as Triton's HTTP protocol takes it.
     #[doc(alias = "get_raw_handle")]
     pub fn to_base64(&self) -> String {
         BASE64_STANDARD.encode(self.0)
@@ -62,6 +72,17 @@ impl fmt::Debug for Handle {
 /// A [`Handle`] with its device's UUID and a range of bytes: enough to open it in any process.
 ///
 /// It prints and parses as base64. Its format has a version, and later releases read this one's.
+///
+/// ```
+/// use gpu_shm::{Region, RegionDescriptor};
+///
+/// # let Ok(device) = gpu_shm::gpu_core::Device::new(0) else { return Ok(()) };
+/// let region = Region::create(&device, "inputs", 4096)?;
+/// let text = region.descriptor_of(&region, 256, 100)?.to_string();
+/// let descriptor: RegionDescriptor = text.parse()?;
+/// assert_eq!((descriptor.offset(), descriptor.size_in_bytes()), (256, 100));
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RegionDescriptor {
     pub(crate) handle: Handle,
@@ -80,22 +101,22 @@ impl RegionDescriptor {
         self.handle
     }
 
-    /// The device that holds it.
+    /// The UUID of the device that holds the region.
     pub fn device_uuid(&self) -> Uuid {
         self.device
     }
 
-    /// Where the range starts in what the handle opens.
+    /// The range's offset in bytes, in the memory that the handle opens.
     pub fn offset(&self) -> usize {
         self.offset
     }
 
-    /// The size of the range.
+    /// The size of the range in bytes.
     pub fn size_in_bytes(&self) -> usize {
         self.size
     }
 
-    /// Its serialised form.
+    /// Serialises the descriptor, with a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
         let [offset, size] = [self.offset, self.size].map(|number| (number as u64).to_le_bytes());
         let mut bytes = [
@@ -111,7 +132,7 @@ impl RegionDescriptor {
         bytes
     }
 
-    /// The reverse of [`to_bytes`](Self::to_bytes).
+    /// Parses what [`to_bytes`](Self::to_bytes) has written.
     ///
     /// # Errors
     /// `InvalidData` if it is damaged; `Unsupported` if a newer release wrote it.

@@ -3,10 +3,14 @@
 mod byte_tensor;
 pub mod channel;
 mod device_memory;
+mod drop_waits;
 mod fd_region;
+#[cfg(any(doc, doctest))]
+pub mod guide;
 mod handle;
 mod host_memory;
 mod link;
+mod process;
 pub mod published;
 mod region;
 mod registry;
@@ -32,7 +36,7 @@ pub use {gpu_core, gpu_mem, ndarray};
 #[doc(hidden)]
 pub mod internal;
 
-/// An operating system's error, as ours.
+/// Converts a system call's error.
 fn os_error(errno: rustix::io::Errno) -> Error {
     std::io::Error::from(errno).into()
 }

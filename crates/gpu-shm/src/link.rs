@@ -14,45 +14,79 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::sockopt::Timeout;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg, sockopt,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, recvmsg, sendmsg,
+    socket_with, sockopt,
 };
 
 use crate::os_error;
 
-/// Whose processes may be at the other end.
+/// How many connections Linux lets wait by default. `try_accept` reaches all that were waiting when
+/// it was called, since an edge-triggered poller is not told of those again.
+const LONGEST_QUEUE: usize = 4097;
+/// A listener's full queue gives no event when it has room again, so it is tried this often.
+const CONNECT_EVERY: Duration = Duration::from_millis(5);
+
+/// Which users' processes may be at the other end of a [`Link`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Peers {
-    /// This process's effective user's.
+    /// Only processes of this process's effective user.
     #[default]
     SameUser,
-    /// Those, and this user id's.
+    /// Processes of this process's effective user, and of the user with this id.
     AlsoUser(u32),
-    /// Anyone's.
+    /// Processes of any user.
     Anyone,
 }
 
 /// A Unix socket to one other process, whose user has been checked.
 ///
 /// The other end counts as alive while any process has it open, a child forked with no `exec` too.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use gpu_shm::{ErrorKind, FdRegion, Link, Listener};
+///
+/// let name = format!("silent-{}", std::process::id());
+/// let _listener = Listener::bind(&name)?;
+/// let mut link = Link::connect(&name)?;
+/// link.set_timeout(Some(Duration::from_millis(10)))?;
+/// assert_eq!(FdRegion::receive(&mut link).unwrap_err().kind(), ErrorKind::TimedOut);
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Link(UnixStream);
 
-/// Waits for [`Link`]s under a name that is in no file system, so that nothing is ever left behind.
+/// Accepts [`Link`]s from other processes under a name.
+///
+/// The name is an abstract Unix socket's: it is in no file system, so nothing is ever left behind.
 /// Processes in one network namespace share such names.
+///
+/// ```
+/// use gpu_shm::{Link, Listener};
+///
+/// let name = format!("workers-{}", std::process::id());
+/// let listener = Listener::bind(&name)?;
+/// assert!(listener.try_accept()?.is_none());
+/// let _worker = Link::connect(&name)?;
+/// assert!(listener.try_accept()?.is_some());
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Listener {
     socket: UnixListener,
     peers: Peers,
 }
 
-fn at_address<T>(name: &str, open: fn(&SocketAddr) -> io::Result<T>) -> Result<T> {
+fn at_address<T>(name: &str, open: impl FnOnce(&SocketAddr) -> io::Result<T>) -> Result<T> {
     let opened = SocketAddr::from_abstract_name(name).and_then(|address| open(&address));
     opened.map_err(|error| {
         let error = match error.kind() {
             io::ErrorKind::ConnectionRefused => Error::new(ErrorKind::NotFound, error),
             io::ErrorKind::InvalidInput => Error::new(ErrorKind::InvalidInput, error),
+            io::ErrorKind::TimedOut => Error::new(ErrorKind::TimedOut, error),
             _ => error.into(),
         };
         error.context(format!("the socket {name:?}"))
@@ -68,14 +102,14 @@ impl Listener {
         Self::bind_for(name, Peers::SameUser)
     }
 
-    /// As [`bind`](Self::bind), for other users too.
+    /// Listens as [`bind`](Self::bind) does, for the users in `peers`.
     pub fn bind_for(name: &str, peers: Peers) -> Result<Self> {
         let socket = at_address(name, UnixListener::bind_addr)?;
         socket.set_nonblocking(true)?;
         Ok(Self { socket, peers })
     }
 
-    /// Blocks until a process that may connect has. Others are turned away.
+    /// Blocks until a permitted process connects, and gives its link. Others are turned away.
     pub fn accept(&self) -> Result<Link> {
         loop {
             if let Some(link) = self.try_accept()? {
@@ -86,11 +120,17 @@ impl Listener {
         }
     }
 
-    /// A process that may connect, if one is waiting. Does not block.
+    /// Accepts a process that may connect, if one is waiting. Does not block, even while others
+    /// keep connecting and being turned away.
     pub fn try_accept(&self) -> Result<Option<Link>> {
-        loop {
+        self.try_accept_among(LONGEST_QUEUE)
+    }
+
+    /// As [`try_accept`](Self::try_accept), but it looks at no more than `limit` connections.
+    pub(crate) fn try_accept_among(&self, limit: usize) -> Result<Option<Link>> {
+        for _ in 0..limit {
             let socket = match self.socket.accept() {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 accepted => accepted?.0,
             };
             if let Some(link) =
@@ -99,6 +139,7 @@ impl Listener {
                 return Ok(Some(link));
             }
         }
+        Ok(None)
     }
 }
 
@@ -118,12 +159,36 @@ impl Link {
         Self::connect_for(name, Peers::SameUser)
     }
 
-    /// As [`connect`](Self::connect), to another user's listener too.
+    /// Connects as [`connect`](Self::connect) does, to a listener of any user in `peers`.
     pub fn connect_for(name: &str, peers: Peers) -> Result<Self> {
         Self::from_socket(at_address(name, UnixStream::connect_addr)?, peers)
     }
 
-    /// Takes a connected socket of your own, as one with a path that two containers share.
+    /// As [`connect_for`](Self::connect_for), but `TimedOut` if the listener's queue stays full.
+    pub(crate) fn connect_within(name: &str, peers: Peers, timeout: Duration) -> Result<Self> {
+        let connect = |_: &SocketAddr| {
+            let (address, start) =
+                (SocketAddrUnix::new_abstract_name(name.as_bytes())?, Instant::now());
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+            loop {
+                match rustix::net::connect(&socket, &address) {
+                    Ok(()) => return Ok(UnixStream::from(socket)),
+                    Err(Errno::AGAIN) if start.elapsed() < timeout => {
+                        std::thread::sleep(CONNECT_EVERY)
+                    }
+                    Err(Errno::AGAIN) => {
+                        let why = "its listener has stopped accepting connections";
+                        return Err(io::Error::new(io::ErrorKind::TimedOut, why));
+                    }
+                    Err(errno) => return Err(errno.into()),
+                }
+            }
+        };
+        Self::from_socket(at_address(name, connect)?, peers)
+    }
+
+    /// Makes a link of a connected socket, such as one with a path that two containers share.
     ///
     /// # Errors
     /// `PermissionDenied` if the other end's user is not among `peers`.

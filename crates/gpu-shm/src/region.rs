@@ -18,6 +18,22 @@ use crate::{Handle, RegionDescriptor, RegionView};
 ///
 /// **Its owner must outlive every user.** Once the owner has freed it or died, a process that
 /// opened it may read zeros with no error. [`FdRegion`](crate::FdRegion) has no such fault.
+///
+/// ```
+/// use gpu_shm::{Region, RegionDescriptor};
+///
+/// # let Ok(device) = gpu_shm::gpu_core::Device::new(0) else { return Ok(()) };
+/// let region = Region::create(&device, "results", 4096)?;
+/// region.write(0, &[&[1u32, 2, 3]])?;
+/// // Pass this text to the other process in any way.
+/// let text = region.descriptor().to_string();
+///
+/// let descriptor: RegionDescriptor = text.parse()?;
+/// // SAFETY: `region` outlives it.
+/// let opened = unsafe { Region::open("results", &descriptor) }?;
+/// assert_eq!(opened.read::<u32, _>(0, 3)?.to_vec(), [1, 2, 3]);
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Region {
     pub(crate) view: RegionView,
@@ -29,11 +45,12 @@ pub struct Region {
 
 crate::derefs_to_view!(Region);
 
-/// The driver refuses a process its own handles, and two mappings would not be ordered.
+/// A region that this process has mapped. Opening it again reuses that mapping, since the driver
+/// refuses a process its own handles, and work through two mappings would not be ordered.
 struct Known {
     handle: Handle,
     backing: Weak<Backing>,
-    /// What was asked for, if this process created it.
+    /// The size that was asked for, if this process created it.
     size: Option<usize>,
 }
 
@@ -45,7 +62,7 @@ fn remember(known: &mut Vec<Known>, handle: Handle, backing: &Arc<Backing>, size
 }
 
 impl Region {
-    /// A new region of `size` zero bytes. It takes a whole number of 2 MiB blocks, so that its
+    /// Creates a region of `size` zero bytes. It takes a whole number of 2 MiB blocks, so that its
     /// handle exposes nothing else. Blocks until it is zeroed.
     ///
     /// # Errors
@@ -80,7 +97,7 @@ impl Region {
         handle: &Handle,
         size: usize,
     ) -> Result<Self> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller guarantees what `open` needs: the owner keeps the initialised bytes.
         unsafe {
             Self::open(
                 name,
@@ -108,7 +125,7 @@ impl Region {
         let (backing, limit) = match found {
             Some(found) => found,
             None => {
-                // SAFETY: the caller's.
+                // SAFETY: the caller guarantees that the owner keeps the region.
                 let allocation = unsafe { device_memory::open_handle(&device, &handle, &outcome) }?;
                 let backing = Backing::new(Memory::Device(allocation), false);
                 remember(&mut known, handle, &backing, None);
@@ -127,29 +144,29 @@ impl Region {
         Ok(Self { listed: Listed::new(name, &view), view, handle, device, outcome })
     }
 
-    /// The name that it was given here.
+    /// The name that this process gave the region.
     pub fn name(&self) -> &str {
         &self.listed.name
     }
 
-    /// The device that holds it.
+    /// The device that holds the region.
     pub fn device(&self) -> Device {
         self.device
     }
 
-    /// What Triton opens it by.
+    /// The CUDA IPC handle with which Triton opens the region.
     pub fn handle(&self) -> Handle {
         self.handle
     }
 
-    /// What [`open`](Self::open) opens it by.
+    /// The descriptor that another process passes to [`open`](Self::open).
     pub fn descriptor(&self) -> RegionDescriptor {
         let (offset, size) = (self.view.range.start, self.size_in_bytes());
         RegionDescriptor { handle: self.handle, device: self.device.uuid(), offset, size }
     }
 
-    /// The same for only `size` bytes at `offset` of `view`, which is this region or one of its
-    /// slots. It is no protection: the handle opens all.
+    /// A descriptor of only `size` bytes at `offset` of `view`, which is this region or one of its
+    /// slots. That is no protection, since the handle in it opens the whole region.
     ///
     /// # Errors
     /// `InvalidInput` for another region's view; `OutOfBounds` past the view's end.
@@ -163,7 +180,7 @@ impl Region {
         Ok(RegionDescriptor { offset: view.locate(offset, size)?, size, ..self.descriptor() })
     }
 
-    /// Frees it, or closes it if it is another process's, and reports what dropping would only log.
+    /// Frees the region, or closes another process's, and returns errors that a drop would only log.
     /// Blocks until the work on it is done.
     ///
     /// # Errors
@@ -172,7 +189,7 @@ impl Region {
     #[doc(alias = "destroy_shared_memory_region")]
     pub fn destroy(self) -> Result<()> {
         let Self { view, listed, outcome, .. } = self;
-        // One that shared an earlier opening has no report coming, even if it is the last.
+        // A region that reused an earlier mapping is not told how freeing that went.
         let is_reported = Arc::strong_count(&outcome) > 1;
         let was_last = Arc::into_inner(view.backing).is_some();
         match lock(&outcome).0.take() {

@@ -15,7 +15,7 @@ const LONGEST_NAME: usize = 255;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LiveRegion {
-    /// The name that it was given.
+    /// The name that this process gave the region.
     pub name: String,
     /// Its size in bytes.
     pub size: usize,
@@ -27,6 +27,13 @@ static LIVE: Mutex<BTreeMap<u64, LiveRegion>> = Mutex::new(BTreeMap::new());
 
 /// Every [`Region`](crate::Region) and [`SystemRegion`](crate::SystemRegion) that this process
 /// has, created or opened, oldest first.
+///
+/// ```
+/// let key = format!("/listed-{}", std::process::id());
+/// let _region = gpu_shm::SystemRegion::create_new("listed", &key, 100)?;
+/// assert!(gpu_shm::live_regions().iter().any(|it| it.name == "listed" && it.size == 100));
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[doc(alias = "allocated_shared_memory_regions", alias = "mapped_shared_memory_regions")]
 pub fn live_regions() -> Vec<LiveRegion> {
     lock(&LIVE).values().cloned().collect()

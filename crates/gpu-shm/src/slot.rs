@@ -71,8 +71,19 @@ impl Taken {
     }
 }
 
-/// Part of a region that none of its other slots has. Dropping it gives it back, once no graph
-/// uses it.
+/// A part of a region that is reserved for one user, such as one request to a server.
+///
+/// [`RegionView::take_slot`] makes one. Dropping it gives it back, once no graph uses it.
+///
+/// ```
+/// let region = gpu_shm::FdRegion::on_host(512)?;
+/// let (first, _second) = (region.take_slot(200)?, region.take_slot(200)?);
+/// first.write(0, &[&[1u8; 200]])?;
+/// assert!(region.take_slot(200).is_err());
+/// drop(first);
+/// assert!(region.take_slot(200).is_ok());
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Slot {
     view: RegionView,
@@ -80,9 +91,10 @@ pub struct Slot {
 
 crate::derefs_to_view!(Slot);
 
-struct Lease(Arc<Backing>, Range<usize>);
+/// Keeps a slot's range taken while any view of it lives.
+struct Reservation(Arc<Backing>, Range<usize>);
 
-impl Drop for Lease {
+impl Drop for Reservation {
     fn drop(&mut self) {
         lock(&self.0.slots.taken).dropped.push(self.1.clone());
     }
@@ -112,7 +124,7 @@ impl RegionView {
             );
         };
         drop(taken);
-        let lease = Arc::new(Lease(self.backing.clone(), range.clone()));
+        let lease = Arc::new(Reservation(self.backing.clone(), range.clone()));
         let view = RegionView {
             lease: Some(lease),
             backing: self.backing.clone(),

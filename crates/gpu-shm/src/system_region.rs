@@ -21,6 +21,19 @@ use crate::{RegionView, os_error};
 /// Dropping the region that created the key removes it; those who have attached keep the memory.
 /// A killed owner leaves the key in `/dev/shm`. If another process truncates the file there, the
 /// next access raises `SIGBUS`. [`FdRegion`](crate::FdRegion) has neither fault.
+///
+/// ```
+/// use gpu_shm::SystemRegion;
+///
+/// let key = format!("/outputs-{}", std::process::id());
+/// let region = SystemRegion::create_new("outputs", &key, 4096)?;
+/// region.write(0, &[&[1u16, 2, 3]])?;
+///
+/// // In any process of this user: 4 bytes from offset 2 on.
+/// let part = SystemRegion::open("outputs", &key, 2, 4)?;
+/// assert_eq!(part.read::<u16, _>(0, 2)?.to_vec(), [2, 3]);
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct SystemRegion {
     pub(crate) view: RegionView,
@@ -33,7 +46,17 @@ pub struct SystemRegion {
 
 crate::derefs_to_view!(SystemRegion);
 
-/// How a [`SystemRegion`] is created.
+/// Options for creating a [`SystemRegion`].
+///
+/// ```
+/// use std::os::unix::fs::PermissionsExt;
+///
+/// let key = format!("/for-the-group-{}", std::process::id());
+/// let _region = gpu_shm::SystemRegion::builder().mode(0o660).create("inputs", &key, 4096)?;
+/// let file = std::fs::metadata(format!("/dev/shm{key}"))?;
+/// assert_eq!(file.permissions().mode() & 0o777, 0o660);
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct SystemRegionBuilder {
@@ -42,18 +65,18 @@ pub struct SystemRegionBuilder {
 }
 
 impl SystemRegionBuilder {
-    /// The new key's permission bits, whatever the umask. The default is `0o600`; a server that
+    /// Sets the new key's permission bits, whatever the umask. The default is `0o600`; a server that
     /// runs as another user needs more.
     pub fn mode(self, mode: u32) -> Self {
         Self { mode, ..self }
     }
 
-    /// Whether an existing key is an error.
+    /// Sets whether an existing key is an error. By default it is attached to.
     pub fn create_new(self, create_new: bool) -> Self {
         Self { create_new, ..self }
     }
 
-    /// As [`SystemRegion::create`], with these options.
+    /// Creates the region as [`SystemRegion::create`] does, with these options.
     pub fn create(self, name: &str, key: &str, size: usize) -> Result<SystemRegion> {
         check_name(name)?;
         check_size(size)?;
@@ -95,7 +118,7 @@ fn open(key: &str) -> Result<OwnedFd> {
 }
 
 impl SystemRegion {
-    /// A new region of `size` zero bytes that only this user can open. If this user has the key
+    /// Creates a region of `size` zero bytes that only this user can open. If this user has the key
     /// already, it attaches to that, as tritonclient does, and does not own it.
     ///
     /// # Errors
@@ -106,18 +129,18 @@ impl SystemRegion {
         Self::builder().create(name, key, size)
     }
 
-    /// As [`create`](Self::create), but an existing key is the error `AlreadyExists`.
+    /// Creates a region as [`create`](Self::create) does, but fails with `AlreadyExists` if the key exists.
     #[doc(alias = "create_only")]
     pub fn create_new(name: &str, key: &str, size: usize) -> Result<Self> {
         Self::builder().create_new(true).create(name, key, size)
     }
 
-    /// The defaults of [`create`](Self::create), to change.
+    /// A builder for a region with other options than those of [`create`](Self::create).
     pub fn builder() -> SystemRegionBuilder {
         SystemRegionBuilder { mode: 0o600, create_new: false }
     }
 
-    /// `size` bytes at any `offset` of an existing region.
+    /// Maps `size` bytes at any `offset` of an existing region.
     ///
     /// # Errors
     /// `NotFound` for no such key; `OutOfBounds` past its end.
@@ -155,22 +178,22 @@ impl SystemRegion {
         })
     }
 
-    /// The name that it was given here.
+    /// The name that this process gave the region.
     pub fn name(&self) -> &str {
         &self.listed.name
     }
 
-    /// What other processes attach by.
+    /// The key with which other processes open the region.
     pub fn key(&self) -> &str {
         &self.key
     }
 
-    /// Whether it created the key, and so removes it.
+    /// Whether this region created the key, and so removes it when dropped.
     pub fn is_owner(&self) -> bool {
         self.ownership.is_some()
     }
 
-    /// As dropping it, but it reports a failure to remove the key.
+    /// Drops the region, and returns any failure to remove the key.
     #[doc(alias = "destroy_shared_memory_region")]
     pub fn destroy(mut self) -> Result<()> {
         self.ownership.as_mut().map_or(Ok(()), Ownership::unlink)
@@ -189,13 +212,13 @@ impl Ownership {
         Ok(Self {
             key: Some(key.into()),
             inode: fstat(file).map_err(os_error)?.st_ino,
-            process: std::process::id(),
+            process: crate::process::id(),
         })
     }
 
-    /// Unless this is a forked child, or the key has come to name somebody else's memory.
+    /// Removes the key, unless this is a forked child, or the key has come to name somebody else's memory.
     fn unlink(&mut self) -> Result<()> {
-        let Some(key) = self.key.take().filter(|_| self.process == std::process::id()) else {
+        let Some(key) = self.key.take().filter(|_| self.process == crate::process::id()) else {
             return Ok(());
         };
         let inode =

@@ -1,4 +1,4 @@
-//! What Triton's HTTP protocol says of regions, as values for serde. Send them with any client.
+//! The parts of Triton's HTTP requests that describe regions. Serialise and send them with any client.
 //!
 //! The protocol carries no event, so a write must be complete before the request is sent.
 //! Servers since April 2026 need `--allow-client-shm=true`.
@@ -10,7 +10,16 @@ use serde::Serialize;
 use crate::internal::RegionViewExt;
 use crate::{Region, RegionView, SystemRegion};
 
-/// A region as a server should know it. It serialises as the body of the register call.
+/// The request that registers a region with a server. It serialises as that request's body.
+///
+/// ```
+/// let key = format!("/registered-{}", std::process::id());
+/// let registration = gpu_shm::SystemRegion::create_new("inputs", &key, 4096)?.registration();
+/// assert_eq!(registration.register_path(), "/v2/systemsharedmemory/region/inputs/register");
+/// let body = serde_json::json!({"key": key, "offset": 0, "byte_size": 4096});
+/// assert_eq!(serde_json::json!(registration), body);
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Clone, Debug, Serialize)]
 pub struct Registration {
     #[serde(skip)]
@@ -42,17 +51,17 @@ impl Registration {
         self
     }
 
-    /// For gRPC: the `byte_size` that [`Parameters`] count within. A system region's `offset` is 0.
+    /// The `byte_size` to register over gRPC. A system region's `offset` is always 0 there.
     pub fn byte_size(&self) -> usize {
         self.byte_size
     }
 
-    /// Where to `POST` this, such as `/v2/cudasharedmemory/region/inputs/register`.
+    /// The path to `POST` this to, such as `/v2/cudasharedmemory/region/inputs/register`.
     pub fn register_path(&self) -> String {
         self.path("register")
     }
 
-    /// Where to `POST` an empty body, before the region is dropped.
+    /// The path to `POST` an empty body to, before the region is dropped.
     pub fn unregister_path(&self) -> String {
         self.path("unregister")
     }
@@ -64,6 +73,15 @@ impl Registration {
 }
 
 /// The `parameters` of an input or output tensor that lies in a region.
+///
+/// ```
+/// let key = format!("/requests-{}", std::process::id());
+/// let region = gpu_shm::SystemRegion::create_new("inputs", &key, 4096)?;
+/// let (_first, second) = (region.take_slot(256)?, region.take_slot(256)?);
+/// // 16 bytes from byte 8 of the second slot on.
+/// assert_eq!(region.parameters(&second, 8, 16)?.shared_memory_offset, 264);
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Parameters {
@@ -78,7 +96,7 @@ pub struct Parameters {
 macro_rules! registrable {
     ($type:ty, |$region:ident| $memory:expr, $skipped:expr) => {
         impl $type {
-            /// What to register it with a Triton server by.
+            /// The request that registers the region with a Triton server.
             #[doc(alias = "register_cuda_shared_memory", alias = "register_system_shared_memory")]
             pub fn registration(&self) -> Registration {
                 let $region = self;

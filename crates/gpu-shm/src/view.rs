@@ -37,12 +37,29 @@ impl Backing {
     }
 }
 
-/// Bytes that other processes may read and write too: a region, a slot, or a channel's tensor.
+/// A range of shared memory, with the calls that read and write it.
+///
+/// Every region, slot, channel's tensor and published tensor dereferences to one.
 ///
 /// Offsets are in bytes from the view's start. Writing needs only `&self`, since no borrow could
-/// keep another process out; device work through one region is ordered as for any buffer. A
-/// region that was received or attached again is like another process's. A read that races with
-/// a write gets a mix of old and new bytes.
+/// keep another process out; device work through one region is ordered as for any buffer. Work
+/// through a second mapping of the same memory, as after receiving it, is not ordered with that.
+/// A read that races with a write gets a mix of old and new bytes.
+///
+/// ```
+/// use gpu_shm::FdRegion;
+/// use gpu_shm::ndarray::array;
+///
+/// # let Ok(device) = gpu_shm::gpu_core::Device::new(0) else { return Ok(()) };
+/// let (region, stream) = (FdRegion::on_device(&device, 4096)?, device.new_stream()?);
+/// // From the host, which blocks.
+/// region.write(0, &[&[1.0f32, 2.0]])?;
+/// // On a stream, as a kernel would: 2 elements from byte 8 on.
+/// region.slice_mut::<f32>(8, 2)?.fill(9.0, &stream)?;
+/// // Reading waits for that work.
+/// assert_eq!(region.read::<f32, _>(0, (2, 2))?, array![[1.0, 2.0], [9.0, 9.0]]);
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 pub struct RegionView {
     // First, so that a slot is given back while its memory is still there.
     pub(crate) lease: Option<Arc<dyn Any + Send + Sync>>,
@@ -55,17 +72,17 @@ impl RegionView {
         Self { lease: None, backing, range }
     }
 
-    /// Its size.
+    /// The size of the view in bytes.
     pub fn size_in_bytes(&self) -> usize {
         self.range.len()
     }
 
-    /// The device that holds it, or `None` for host memory.
+    /// The device that holds the memory, or `None` for host memory.
     pub fn device(&self) -> Option<Device> {
         self.allocation().map(Allocation::device)
     }
 
-    /// Whether writing is refused.
+    /// Whether the memory was shared read-only, so that writes fail.
     pub fn is_read_only(&self) -> bool {
         self.backing.is_read_only
     }
@@ -79,8 +96,8 @@ impl RegionView {
         }
     }
 
-    /// `len` elements of device memory, as a kernel argument or for copies in stream order.
-    /// As `u8` they can start anywhere.
+    /// Views `len` elements from byte `offset` on as a device slice, for a kernel or for copies in
+    /// stream order. `offset` must be aligned for `T`.
     ///
     /// # Errors
     /// `OutOfBounds`; `InvalidInput` if they are not aligned; `Unsupported` for host memory.
@@ -88,12 +105,12 @@ impl RegionView {
         let Memory::Device(allocation) = &self.backing.memory else {
             fail!(Unsupported, "a region of host memory has no device slice; read or write it");
         };
-        // SAFETY: every region starts zeroed.
+        // SAFETY: the bytes are initialised, since every region starts zeroed.
         unsafe { Slice::from_allocation(allocation, self.locate_elements::<T>(offset, len)?, len) }
     }
 
-    /// As [`slice`](Self::slice), for writing. [`synchronize`](Self::synchronize) before telling
-    /// another process.
+    /// Views elements as [`slice`](Self::slice) does, for writing. Call
+    /// [`synchronize`](Self::synchronize) before telling another process of the writes.
     ///
     /// # Errors
     /// `PermissionDenied` if it is read-only; `OutOfBounds` past its end.
@@ -136,7 +153,18 @@ impl RegionView {
             .map_err(|error| Error::new(ErrorKind::Overflow, error))
     }
 
-    /// As [`read`](Self::read), into an existing array of any layout.
+    /// Copies elements as [`read`](Self::read) does, into an existing array of any layout.
+    ///
+    /// ```
+    /// use gpu_shm::ndarray::{Array2, array};
+    ///
+    /// let region = gpu_shm::FdRegion::on_host(4096)?;
+    /// region.write(0, &[&[1u8, 2]])?;
+    /// let mut matrix = Array2::<u8>::zeros((2, 2));
+    /// region.read_into(0, &mut matrix.column_mut(1))?;
+    /// assert_eq!(matrix, array![[0, 1], [0, 2]]);
+    /// # Ok::<(), gpu_shm::Error>(())
+    /// ```
     ///
     /// # Errors
     /// `OutOfBounds` past its end; `InvalidData` if the bits are no `T`.
@@ -149,7 +177,7 @@ impl RegionView {
         let is_plain = std::any::TypeId::of::<T>() == std::any::TypeId::of::<T::Bits>();
         match (&self.backing.memory, array.as_slice_mut()) {
             (Memory::Device(allocation), Some(out)) => {
-                // SAFETY: every region starts zeroed.
+                // SAFETY: the bytes are initialised, since every region starts zeroed.
                 let slice = unsafe { unaligned_slice(allocation, start, out.len()) }?;
                 slice.copy_to_host(out, &copy_stream(&allocation.device())?)?;
             }
@@ -167,7 +195,7 @@ impl RegionView {
         let start = self.locate_elements::<T>(offset, len)?;
         match &self.backing.memory {
             Memory::Device(allocation) => {
-                // SAFETY: every region starts zeroed.
+                // SAFETY: the bytes are initialised, since every region starts zeroed.
                 unsafe { unaligned_slice(allocation, start, len) }?
                     .to_host(&copy_stream(&allocation.device())?)
             }
@@ -187,7 +215,7 @@ impl RegionView {
 impl Backing {
     pub(crate) fn synchronize(&self, range: Range<usize>) -> Result<()> {
         match &self.memory {
-            // A region's home stream is gone, so the tracker knows of every use.
+            // The stream that a region was allocated on is gone, so the tracker has every use.
             Memory::Device(allocation) => {
                 allocation.tracker().fences(range).iter().try_for_each(Fence::synchronize)
             }

@@ -13,13 +13,13 @@ use crate::view::Memory;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Placement {
-    /// In bytes from the view's start.
+    /// The tensor's offset in bytes from the view's start.
     pub offset: usize,
-    /// In bytes.
+    /// The tensor's size in bytes.
     pub size: usize,
 }
 
-/// What can be written: any [`HostData`], a [`ByteTensor`](crate::ByteTensor), or gpu-dlpack's
+/// Data that [`RegionView::write`] takes: any [`HostData`], a [`ByteTensor`](crate::ByteTensor), or gpu-dlpack's
 /// `Tensor`.
 pub trait TensorData: sealed::Sealed {}
 
@@ -46,7 +46,7 @@ impl<H: HostData> sealed::Sealed for H {
         let start = view.locate(offset, self.encoded_size().unwrap_or(usize::MAX))?;
         match &view.backing.memory {
             Memory::Device(allocation) => {
-                // SAFETY: every region starts zeroed.
+                // SAFETY: the bytes are initialised, since every region starts zeroed.
                 let slice = unsafe { unaligned_slice(allocation, start, self.host_view().len()) }?;
                 // SAFETY: it is writable, and safe code has no reference into it.
                 let mut slice = unsafe { assume_writable(slice) };
@@ -64,6 +64,16 @@ impl<H: HostData> sealed::Sealed for H {
 impl RegionView {
     /// Writes tensors of any types and layouts back to back from `offset` on, each in C order.
     /// Blocks until they are all there for any process to read.
+    ///
+    /// ```
+    /// use gpu_shm::ndarray::array;
+    ///
+    /// let region = gpu_shm::FdRegion::on_host(4096)?;
+    /// let placed = region.write(0, &[&[7u8; 3], &array![[1i16, 2], [3, 4]].t()])?;
+    /// assert_eq!((placed[1].offset, placed[1].size), (3, 8));
+    /// assert_eq!(region.read::<i16, _>(3, 4)?, array![1, 3, 2, 4]);
+    /// # Ok::<(), gpu_shm::Error>(())
+    /// ```
     ///
     /// # Errors
     /// `OutOfBounds` if they do not all fit, and then nothing is written.

@@ -1,45 +1,65 @@
-"""Seconds for torch.multiprocessing to fill 1 MiB, hand it over, have it read, and hear back."""
+"""Seconds to fill 1 MiB, hand it to another Python process, have it read, and hear back.
+
+The tensor goes through torch.multiprocessing or through our channel. The answer always takes a queue.
+"""
 
 import json
+import socket
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 import torch.multiprocessing
+from gpu_mem.sharing import Receiver, Sender
 from timing import median_seconds
 
 COUNT = 1 << 18
+ROUNDS = 500
+TURNS = [(fill, way) for fill in ["kernel", "upload"] for way in ["torch", "ours"]]
 
 
-def read_each(tensors: Any, done: Any) -> None:
-    copy = torch.empty(COUNT, dtype=torch.int32, device="cuda")
-    while (tensor := tensors.get()) is not None:
-        copy.copy_(tensor)
-        torch.cuda.synchronize()
-        done.put(None)
+def read_each(tensors: Any, link: socket.socket, done: Any) -> None:
+    receiver, copy = Receiver(link), torch.empty(COUNT, dtype=torch.int32, device="cuda")
+    for _, way in TURNS:
+        copy.zero_()
+        for _ in range(ROUNDS + 1):
+            tensor = tensors.get() if way == "torch" else torch.from_dlpack(receiver.receive())
+            copy.copy_(tensor)
+            torch.cuda.synchronize()
+            # torch keeps the memory open while the last tensor lives, and our slot has to go back.
+            if way == "ours":
+                del tensor
+            done.put(None)
+        done.put(int(copy.sum()))
 
 
 def main() -> None:
-    context = torch.multiprocessing.get_context("spawn")
+    # A fork before CUDA starts saves the import of torch.
+    context, (near, far) = torch.multiprocessing.get_context("fork"), socket.socketpair()
     # These have no feeder thread, which makes them faster than Queue.
     tensors, done = context.SimpleQueue(), context.SimpleQueue()
-    reader = context.Process(target=read_each, args=(tensors, done), daemon=True)
+    reader = context.Process(target=read_each, args=(tensors, far, done), daemon=True)
     reader.start()
+    # With this end closed here, the reader's death is an error and not an endless wait.
+    done._writer.close()
     slot = torch.empty(COUNT, dtype=torch.int32, device="cuda")
     pinned = torch.ones(COUNT, dtype=torch.int32).pin_memory()
+    sender = Sender(near, 1, slot.nbytes, device=0)
 
-    def hand_over(fill: Callable[[], object]) -> None:
-        fill()
-        tensors.put(slot)
-        done.get()
+    senders: dict[tuple[str, str], Callable[[], object]] = {
+        ("kernel", "torch"): lambda: tensors.put(slot.fill_(1)),
+        ("kernel", "ours"): lambda: sender.send(slot.fill_(1)),
+        ("upload", "torch"): lambda: tensors.put(slot.copy_(pinned, non_blocking=True)),
+        ("upload", "ours"): lambda: sender.send(pinned),
+    }
 
-    fills = {"kernel": lambda: slot.fill_(1), "upload": lambda: slot.copy_(pinned, non_blocking=True)}
-    seconds = {name: median_seconds(partial(hand_over, fill), rounds=500) for name, fill in fills.items()}
-    tensors.put(None)
+    def time_of(send: Callable[[], object]) -> float:
+        seconds = median_seconds(lambda: (send(), done.get()), ROUNDS)
+        assert done.get() == COUNT, "the tensor did not arrive"
+        return seconds
+
+    print(json.dumps({f"{fill} {way}": time_of(senders[fill, way]) for fill, way in TURNS}))
     reader.join()
-    print(json.dumps(seconds))
 
 
-if __name__ == "__main__":
-    main()
+main()

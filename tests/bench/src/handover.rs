@@ -175,7 +175,9 @@ pub fn run(device: &Device) -> Result<()> {
     }
     ensure!(reader.wait()?.success(), "the reading process failed");
 
-    let torch = python("torch_handover.py", &[])?;
+    let in_python = python("torch_handover.py", &[])?;
+    let time_in_python = |fill, way| number(&in_python[format!("{fill} {way}")]).map(|it| it * 1e6);
+    let cell = |time: f64| format!("{time:.1}");
     let mut table = Table::new([
         "filled by",
         "ours",
@@ -185,7 +187,7 @@ pub fn run(device: &Device) -> Result<()> {
         "ours over torch",
     ]);
     for (fill, [ours, raw]) in FILLS.into_iter().zip(medians) {
-        let (torch, cell) = (number(&torch[fill])? * 1e6, |time: f64| format!("{time:.1}"));
+        let torch = time_in_python(fill, "torch")?;
         table.row([
             fill.into(),
             cell(ours),
@@ -196,6 +198,13 @@ pub fn run(device: &Device) -> Result<()> {
         ]);
     }
     table.print("Fill 1 MiB, hand it over, read it with a kernel: microseconds");
+
+    let mut table = Table::new(["filled by", "ours", "torch.multiprocessing", "ours over torch"]);
+    for fill in FILLS {
+        let (ours, torch) = (time_in_python(fill, "ours")?, time_in_python(fill, "torch")?);
+        table.row([fill.into(), cell(ours), cell(torch), speed_up(ours, torch)]);
+    }
+    table.print("The same from Python to Python: microseconds");
     Ok(())
 }
 

@@ -15,6 +15,7 @@ mod jit;
 mod launch;
 mod load;
 mod process;
+mod publish;
 mod queueing;
 mod region;
 mod supplied;
@@ -45,6 +46,9 @@ struct Options {
     /// Be the second process of `handover`, given a name and a descriptor
     #[arg(long, hide = true, num_args = 2)]
     reader: Vec<String>,
+    /// Be a reading process of `publish`, given a name
+    #[arg(long, hide = true)]
+    attach: Option<String>,
     /// Be a new process of `jit-cutlass`, given a task and a back end
     #[arg(long, hide = true, num_args = 2)]
     jit_task: Vec<String>,
@@ -91,6 +95,8 @@ enum Name {
     Region,
     /// The channel, beside raw driver calls and torch.multiprocessing
     Handover,
+    /// Many processes attaching to one published checkpoint, beside torch.multiprocessing
+    Publish,
     /// Exchanging a tensor, beside a heap allocation and CuPy
     Dlpack,
     /// A small kernel from the disk cache, beside CuPy and cuda.core, and its miss
@@ -111,6 +117,7 @@ impl Name {
         match self {
             Self::Alloc => &[Need::Capi, Need::Rmm],
             Self::Load | Self::Training | Self::Python | Self::PythonCaps => &[Need::Capi],
+            Self::Region | Self::Handover | Self::Publish => &[Need::Capi],
             Self::Dlpack => &[Need::Python("probe")],
             Self::JitCutlass | Self::JitSweep => &[Need::Cutlass],
             Self::JitParallel => &[Need::JitCommand],
@@ -130,7 +137,8 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(Options { names, reader, jit_task, sweep, load_task, gpt2_task }: Options) -> Result<()> {
+fn run(options: Options) -> Result<()> {
+    let Options { names, reader, attach, jit_task, sweep, load_task, gpt2_task } = options;
     let names = if names.is_empty() { Name::value_variants() } else { &names };
     let only_compiles = sweep.is_some() || matches!(names, [Name::JitSweep]);
     let on_a_gpu = [Need::Toolkit, Need::Gpu, Need::Python("numpy")];
@@ -145,6 +153,9 @@ fn run(Options { names, reader, jit_task, sweep, load_task, gpt2_task }: Options
     let toolkit = Toolkit::find()?;
     if let [name, descriptor] = &reader[..] {
         return handover::read(&device, name, descriptor);
+    }
+    if let Some(name) = attach {
+        return publish::read(&device, &name);
     }
     if let [task, backend] = &jit_task[..] {
         return jit::cutlass::task(&device, task, backend);
@@ -176,6 +187,7 @@ fn run(Options { names, reader, jit_task, sweep, load_task, gpt2_task }: Options
             Name::PythonCaps => compare_torch_allocators("caps"),
             Name::Region => region::run(&device),
             Name::Handover => handover::run(&device),
+            Name::Publish => publish::run(&device),
             Name::Dlpack => dlpack::run(&device),
             Name::JitHit => jit::hit::run(&device, &toolkit),
             Name::JitCutlass => jit::cutlass::run(&device, &toolkit),

@@ -29,7 +29,8 @@ pub fn run(device: &Device) -> Result<()> {
                 .map_err(Error::from)?)
         }])?;
 
-    let theirs = python("tritonclient_region.py", &[SIZE.to_string().as_ref()])?;
+    let in_python = python("tritonclient_region.py", &[SIZE.to_string().as_ref()])?;
+    let theirs = &in_python["tritonclient"];
     let mut table = Table::new(["", "ours", "peer", "ours over peer"]);
     for (name, ours, peer) in [
         ("write 256 MiB, tritonclient", write, number(&theirs["write"])?),
@@ -45,5 +46,21 @@ pub fn run(device: &Device) -> Result<()> {
         ]);
     }
     table.print("A CUDA region of 256 MiB, microseconds");
+
+    let mut table = Table::new(["", "gpu_mem.triton", "times our Rust call", "over tritonclient"]);
+    for (name, key, rust) in [
+        ("write 256 MiB", "write", write),
+        ("read 256 MiB into a new array", "read", read),
+        ("read 4 KiB", "read_small", read_small),
+    ] {
+        let ours = number(&in_python["ours"][key])?;
+        table.row([
+            name.into(),
+            format!("{:.1}", ours * 1e6),
+            format!("{:.2}", ours / rust),
+            speed_up(ours, number(&theirs[key])?),
+        ]);
+    }
+    table.print("The same from Python, microseconds");
     Ok(())
 }

@@ -1,3 +1,5 @@
+import os
+from collections.abc import Callable
 from typing import Any
 
 class View:
@@ -36,6 +38,9 @@ class TensorSet:
 class Publisher:
     def __init__(self, name: str) -> None: ...
     def publish(self, tensors: list[tuple[str, Any]], device: int | None) -> TensorSet: ...
+    def publish_safetensors(
+        self, path: str | os.PathLike[str], device: int, progress: Callable[[int, int], object] | None
+    ) -> TensorSet: ...
     def republish(self, set: TensorSet) -> None: ...
 
 class Reader:

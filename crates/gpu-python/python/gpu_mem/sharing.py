@@ -5,7 +5,9 @@ and its likes, and must not be written. `device` is a CUDA ordinal, or None for 
 `timeout` is in seconds. Waiting releases the GIL and answers Ctrl-C. Each object serves one thread at a time.
 """
 
+import functools
 import math
+import os
 import select
 import socket
 import time
@@ -65,11 +67,15 @@ class TensorSet(Mapping[str, Any]):
 
     def __init__(self, inner: _sharing.TensorSet) -> None:
         self._inner = inner
-        self._tensors = dict(inner.tensors())
+
+    # Built at first use, since a Ctrl-C during `receive` must not lose the version.
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Any]:
+        return dict(self._inner.tensors())
 
     @property
     def version(self) -> int:
-        """One more than that of the version which its publisher offered before, from 1 on."""
+        """The version's number. A publisher counts from 1, or on from a version that it republishes."""
         return self._inner.version
 
     def __getitem__(self, name: str) -> Any:
@@ -91,6 +97,15 @@ class Publisher(_Closable[_sharing.Publisher]):
     def publish(self, tensors: Mapping[str, Any], *, device: int | None) -> TensorSet:
         """Copies tensors from anywhere into the next version, and gives that. Blocks until they are there."""
         return TensorSet(self._open().publish(list(tensors.items()), device))
+
+    def publish_safetensors(
+        self, path: str | os.PathLike[str], *, device: int, progress: Callable[[int, int], object] | None = None
+    ) -> TensorSet:
+        """Reads a checkpoint straight into the next version, so that the device never holds it twice.
+
+        `path` and `progress` are as for `gpu_mem.load_safetensors`. It does not need PyTorch.
+        """
+        return TensorSet(self._open().publish_safetensors(path, device, progress))
 
     def republish(self, tensors: TensorSet) -> None:
         """Offers a version that was published before, with no copy, as after its publisher's death."""

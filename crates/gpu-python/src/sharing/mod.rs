@@ -6,12 +6,8 @@ mod channel;
 mod published;
 mod regions;
 
-use gpu_core::{DType, Error, ErrorKind, fail};
+use gpu_core::{DType, fail};
 use gpu_dlpack::Tensor;
-use pyo3::exceptions::{
-    PyConnectionError, PyFileExistsError, PyFileNotFoundError, PyMemoryError, PyOSError,
-    PyPermissionError, PyRuntimeError, PyTimeoutError, PyValueError,
-};
 use pyo3::prelude::*;
 
 #[pymodule(submodule, name = "sharing")]
@@ -24,28 +20,11 @@ pub mod native_sharing {
     use super::regions::{Key, View, create_cuda_region, create_system_region};
 }
 
-/// Runs a call that may block while other threads have the interpreter.
-fn detached<T: Send>(
-    py: Python<'_>,
-    call: impl FnOnce() -> gpu_core::Result<T> + Send,
-) -> PyResult<T> {
-    py.detach(call).map_err(raised)
-}
-
-fn raised(error: Error) -> PyErr {
-    use ErrorKind::*;
-    let message = error.to_string();
-    match error.kind() {
-        NotFound => PyFileNotFoundError::new_err(message),
-        AlreadyExists => PyFileExistsError::new_err(message),
-        PermissionDenied => PyPermissionError::new_err(message),
-        Disconnected => PyConnectionError::new_err(message),
-        TimedOut => PyTimeoutError::new_err(message),
-        Io => PyOSError::new_err(message),
-        OutOfMemory => PyMemoryError::new_err(message),
-        InvalidInput | InvalidData | OutOfBounds | Overflow => PyValueError::new_err(message),
-        _ => PyRuntimeError::new_err(message),
-    }
+/// Gives what has just arrived, unless a signal handler raises. It then stays for the next call,
+/// whereas Python would drop a result that it had no time to assign.
+fn take_unless_interrupted<T>(py: Python<'_>, arrived: &mut Option<T>) -> PyResult<Option<T>> {
+    py.check_signals()?;
+    Ok(arrived.take())
 }
 
 /// The other process is told only a type and a shape, so those must say it all.

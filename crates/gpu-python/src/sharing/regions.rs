@@ -8,7 +8,8 @@ use gpu_shm::{Region, RegionView, SystemRegion, TensorData};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::{detached, raised};
+use crate::blocking::detached;
+use crate::errors::to_exception;
 
 /// tritonclient takes any name, and Python keeps that itself.
 const NAME: &str = "python";
@@ -92,8 +93,8 @@ impl View {
         Ok(strings.iter().map(|it| PyBytes::new(py, it)).collect())
     }
 
-    fn tensor(&self, datatype: &str, shape: Vec<usize>) -> PyResult<Tensor> {
-        Tensor::from_region(&self.0, 0, datatype, &shape).map_err(raised)
+    fn tensor(&self, py: Python<'_>, datatype: &str, shape: Vec<usize>) -> PyResult<Tensor> {
+        Tensor::from_region(&self.0, 0, datatype, &shape).map_err(|it| to_exception(py, it))
     }
 }
 

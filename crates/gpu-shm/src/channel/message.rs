@@ -1,4 +1,4 @@
-//! What is said of one tensor.
+//! The message that describes one tensor.
 #![forbid(unsafe_code)]
 
 use gpu_core::{DType, Result, fail};
@@ -28,7 +28,7 @@ pub(super) fn checked_size(dtype: DType, shape: &[usize], slot_size: usize) -> R
     Ok(if dtype == DType::Bytes { slot_size } else { least })
 }
 
-/// By name, which stays the same in every release.
+/// A type is sent by its name, which stays the same in every release.
 fn name_words(dtype: DType) -> [u64; 3] {
     let mut bytes = [0u8; 24];
     bytes.iter_mut().zip(dtype.name().bytes()).for_each(|(to, from)| *to = from);

@@ -1,8 +1,8 @@
 //! A bounded, zero-copy channel of tensors from one process to another.
 //!
-//! A slot is published only once the work that writes it is done, and is reused only once the work
-//! that reads it is. All that waiting is the host's, on its own process's work: no stream ever
-//! waits for the peer, so a dead one is only ever a [`Disconnected`](crate::ErrorKind::Disconnected) error.
+//! A slot is sent only once the work that writes it is done, and is reused only once the work
+//! that reads it is. Each process waits on the host for its own work. No stream ever waits for the
+//! other process, so its death cannot hang the GPU, and is only a [`Disconnected`](crate::ErrorKind::Disconnected) error.
 //!
 //! ```
 //! use gpu_shm::channel::{Receiver, Sender};

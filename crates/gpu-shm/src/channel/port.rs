@@ -78,7 +78,7 @@ impl Port {
             is_closed: false.into(),
             is_idle: false.into(),
             link,
-            process: std::process::id().into(),
+            process: crate::process::id().into(),
             bell,
             either,
         }))
@@ -138,13 +138,13 @@ impl Port {
 
     /// Makes this process the end's user, so that a forked child which uses it also closes it.
     pub(super) fn adopt(&self) {
-        self.process.store(std::process::id(), Ordering::Relaxed);
+        self.process.store(crate::process::id(), Ordering::Relaxed);
     }
 
     /// Tells the peer that this end is gone, though slots may keep the port alive.
     pub(super) fn close(&self) {
         self.is_closed.store(true, Ordering::Relaxed);
-        if self.process.load(Ordering::Relaxed) == std::process::id() {
+        if self.process.load(Ordering::Relaxed) == crate::process::id() {
             let _ = rustix::net::shutdown(self.link.socket(), rustix::net::Shutdown::Both);
         }
     }

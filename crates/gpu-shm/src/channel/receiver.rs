@@ -11,18 +11,35 @@ use gpu_core::{DType, Device, Error, ErrorKind, Result, fail};
 use super::control::{Control, Queue};
 use super::message::{self, WORDS};
 use super::port::Port;
-use crate::{FdRegion, Link, RegionView};
+use crate::{FdRegion, Link, RegionView, drop_waits};
 
 /// The receiving end of a channel. What was sent before the sender went is still received, whole.
 ///
 /// Dropping it, and its tensors, blocks until this process's work on the slots is done.
+///
+/// ```
+/// # use gpu_shm::channel::{Receiver, Sender};
+/// # use gpu_shm::{Link, Listener, gpu_core::DType};
+/// # let name = format!("receiver-{}", std::process::id());
+/// # let listener = Listener::bind(&name)?;
+/// # let mut sender = Sender::on_host(Link::connect(&name)?, 1, 4096)?;
+/// let mut receiver = Receiver::new(listener.accept()?)?;
+/// // The other end sends one tensor, and goes.
+/// sender.acquire()?.send(DType::F32, &[2, 3])?;
+/// drop(sender);
+///
+/// let tensor = receiver.receive()?;
+/// assert_eq!((tensor.dtype(), tensor.shape()), (DType::F32, &[2, 3][..]));
+/// assert_eq!(receiver.receive().unwrap_err().kind(), gpu_shm::ErrorKind::Disconnected);
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Receiver {
     port: Arc<Port>,
     received: u64,
 }
 
-/// A read-only tensor in a slot.
+/// A tensor that has been received, read-only and still in its slot. [`Receiver`] has an example.
 ///
 /// Dropping it blocks until this process's work on it is done, and gives the slot back.
 #[derive(Debug)]
@@ -59,7 +76,7 @@ impl Receiver {
         self.port.data.device()
     }
 
-    /// Blocks until a tensor has come.
+    /// Blocks until a tensor has come, and gives it.
     ///
     /// # Errors
     /// `Disconnected` once the other end is gone.
@@ -99,7 +116,7 @@ impl Receiver {
         let slot = port.hand_over(message[0], true)?;
         self.received += 1;
         let lease =
-            Arc::new(Lease { port: port.clone(), slot: Some(slot), process: std::process::id() });
+            Arc::new(Lease { port: port.clone(), slot: Some(slot), process: crate::process::id() });
         Ok(Some(Received { view: port.view(slot, size, lease.clone()), lease, dtype, shape }))
     }
 }
@@ -129,7 +146,7 @@ impl Received {
         &self.shape
     }
 
-    /// As dropping it, but it reports a failure of the work on it.
+    /// Gives the slot back as a drop does, and returns any failure of the work on it.
     ///
     /// # Errors
     /// `Busy` if a tensor still views the slot, which then goes back with that.
@@ -144,7 +161,7 @@ impl Received {
 
 impl Lease {
     fn release(&mut self) -> Result<()> {
-        let Some(slot) = self.slot.take().filter(|_| self.process == std::process::id()) else {
+        let Some(slot) = self.slot.take().filter(|_| self.process == crate::process::id()) else {
             return Ok(());
         };
         let port = &self.port;
@@ -165,6 +182,8 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        report("releasing a channel's slot", self.release());
+        let may_wait = self.port.data.device().is_some();
+        let mut release = || _ = report("releasing a channel's slot", self.release());
+        if may_wait { drop_waits::run(release) } else { release() }
     }
 }

@@ -20,6 +20,24 @@ const CHECK_PEER_EVERY: Duration = Duration::from_millis(100);
 /// The sending end of a channel.
 ///
 /// Dropping it, and its slots, blocks until this process's work on them is done.
+///
+/// ```
+/// # use gpu_shm::channel::{Receiver, Sender};
+/// # use gpu_shm::{Link, Listener, gpu_core::DType};
+/// # let name = format!("sender-{}", std::process::id());
+/// # let listener = Listener::bind(&name)?;
+/// let mut sender = Sender::on_host(Link::connect(&name)?, 1, 4096)?;
+/// # let mut receiver = Receiver::new(listener.accept()?)?;
+/// let slot = sender.acquire()?;
+/// slot.write(0, &[&[1u8, 2, 3]])?;
+/// slot.send(DType::U8, &[3])?;
+///
+/// // The only slot is taken until the other end has dropped its tensor.
+/// assert!(sender.try_acquire()?.is_none());
+/// drop(receiver.receive()?);
+/// assert!(sender.try_acquire()?.is_some());
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Sender {
     port: Arc<Port>,
@@ -28,7 +46,9 @@ pub struct Sender {
     peer_seen: Instant,
 }
 
-/// A slot to fill and send. It holds what it last held. Dropping it gives it back unsent.
+/// A free slot of a channel, to fill and [send](Self::send). [`Sender`] has an example.
+///
+/// It still has the bytes that were last sent in it. Dropping it gives it back unsent.
 #[derive(Debug)]
 pub struct Outgoing {
     view: RegionView,
@@ -56,7 +76,7 @@ impl Sender {
         Self::new(link, slots, slot_size, |size| FdRegion::on_device(device, size))
     }
 
-    /// As [`on_device`](Self::on_device), in host memory.
+    /// Makes a channel as [`on_device`](Self::on_device) does, with its slots in host memory.
     pub fn on_host(link: Link, slots: usize, slot_size: usize) -> Result<Self> {
         Self::new(link, slots, slot_size, FdRegion::on_host)
     }
@@ -79,7 +99,7 @@ impl Sender {
         Ok(Self { port, free: Arc::new(Mutex::new(free)), released: 0, peer_seen: Instant::now() })
     }
 
-    /// Blocks until a slot is free.
+    /// Blocks until a slot is free, and takes it.
     ///
     /// # Errors
     /// `Disconnected` once the other end is gone.
@@ -91,7 +111,7 @@ impl Sender {
         }
     }
 
-    /// A free slot, if there is one now.
+    /// Takes a free slot, if there is one now. Does not block.
     ///
     /// # Errors
     /// `Disconnected` once the other end is gone.
@@ -177,7 +197,7 @@ impl Outgoing {
     }
 }
 
-/// A tensor that was not sent. `?` makes it an [`Error`].
+/// The error of [`Outgoing::send`], which gives the slot back. `?` makes it an [`Error`].
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 pub struct SendError {
@@ -186,12 +206,12 @@ pub struct SendError {
 }
 
 impl SendError {
-    /// What went wrong.
+    /// The kind of the error.
     pub fn kind(&self) -> ErrorKind {
         self.error.kind()
     }
 
-    /// Why, and the slot as it was, unless the channel is broken.
+    /// Gives the error, and the unsent slot unless the channel is broken.
     pub fn into_parts(self) -> (Error, Option<Outgoing>) {
         (self.error, self.slot.map(|slot| *slot))
     }

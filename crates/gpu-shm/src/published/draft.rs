@@ -30,7 +30,7 @@ use crate::internal::RegionViewExt;
 pub struct Draft(Contents);
 
 impl Draft {
-    /// Zeroed tensors with these names, types and shapes, in one region on `device`. Blocks until
+    /// Creates tensors with these names, types and shapes, in one region on `device`. Blocks until
     /// they are zeroed.
     ///
     /// # Errors
@@ -43,7 +43,7 @@ impl Draft {
         Self::new(tensors, |size| FdRegion::on_device(device, size))
     }
 
-    /// As [`on_device`](Self::on_device), in host memory.
+    /// Creates tensors as [`on_device`](Self::on_device) does, in host memory.
     pub fn on_host(
         tensors: impl IntoIterator<Item = (impl AsRef<str>, DType, impl AsRef<[usize]>)>,
     ) -> Result<Self> {

@@ -52,7 +52,7 @@ impl Publisher {
         Self::bind_for(name, Peers::SameUser)
     }
 
-    /// As [`bind`](Self::bind), for other users too. They are trusted
+    /// Takes a name as [`bind`](Self::bind) does, for the users in `peers`. They are trusted
     /// [not to write](super#what-read-only-means).
     pub fn bind_for(name: &str, peers: Peers) -> Result<Self> {
         Ok(Self {
@@ -103,7 +103,7 @@ impl Publisher {
     }
 }
 
-/// A draft that was not published. `?` makes it an [`Error`].
+/// The error of [`Publisher::publish`], which gives the draft back. `?` makes it an [`Error`].
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 pub struct PublishError {
@@ -112,12 +112,12 @@ pub struct PublishError {
 }
 
 impl PublishError {
-    /// What went wrong.
+    /// The kind of the error.
     pub fn kind(&self) -> ErrorKind {
         self.error.kind()
     }
 
-    /// Why, and the draft as it was.
+    /// Gives the error, and the unchanged draft.
     pub fn into_parts(self) -> (Error, Draft) {
         (self.error, *self.draft)
     }

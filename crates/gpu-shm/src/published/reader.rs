@@ -60,12 +60,13 @@ impl Reader {
     /// Connects to this user's [`Publisher`](super::Publisher) of that name.
     ///
     /// # Errors
-    /// `NotFound` if nobody has the name yet; `PermissionDenied` if another user has.
+    /// `NotFound` if nobody has the name yet; `PermissionDenied` if another user has; `TimedOut`
+    /// if the publisher has stalled and its queue of connections stays full for a second.
     pub fn connect(name: &str) -> Result<Self> {
         Self::connect_for(name, Peers::SameUser)
     }
 
-    /// As [`connect`](Self::connect), to another user's publisher too.
+    /// Connects as [`connect`](Self::connect) does, to a publisher of any user in `peers`.
     pub fn connect_for(name: &str, peers: Peers) -> Result<Self> {
         let connection = Some(Connection::open(name, peers.clone())?);
         Ok(Self { name: name.into(), peers, connection, newest: None })
@@ -86,7 +87,7 @@ impl Reader {
         }
     }
 
-    /// A newer version, if there is one now. It blocks only to fetch that, and gives `None` if the
+    /// Maps a newer version, if there is one now. It blocks only to fetch that, and gives `None` if the
     /// publisher takes over a second to answer.
     ///
     /// # Errors
@@ -95,13 +96,13 @@ impl Reader {
         self.receive_timeout(Duration::ZERO)
     }
 
-    /// As [`try_receive`](Self::try_receive), but it waits for `timeout` for a version to come.
+    /// Waits up to `timeout` for a newer version, and maps it as [`try_receive`](Self::try_receive) does.
     ///
     /// # Errors
     /// As for [`receive`](Self::receive).
     pub fn receive_timeout(&mut self, timeout: Duration) -> Result<Option<TensorSet>> {
         let deadline = Instant::now().checked_add(timeout);
-        let kept = self.connection.take().filter(|it| it.process == std::process::id());
+        let kept = self.connection.take().filter(|it| it.process == crate::process::id());
         let received = match kept.map(|it| self.receive_on(it, deadline)) {
             Some(Err(error)) if error.kind() == ErrorKind::Disconnected => self.retry(deadline),
             Some(received) => received,
@@ -110,9 +111,18 @@ impl Reader {
         received.map_err(|error| error.context(format!("reading the tensors {:?}", self.name)))
     }
 
-    /// Another publisher may have taken the name.
+    /// Connects again, since another publisher may have taken the name.
     fn retry(&mut self, deadline: Option<Instant>) -> Result<Option<TensorSet>> {
-        let connection = Connection::open(&self.name, self.peers.clone());
+        let connection = loop {
+            match Connection::open(&self.name, self.peers.clone()) {
+                Err(error) if error.kind() == ErrorKind::TimedOut => {
+                    if deadline.is_some_and(|it| it <= Instant::now()) {
+                        return Ok(None);
+                    }
+                }
+                opened => break opened,
+            }
+        };
         connection.and_then(|it| self.receive_on(it, deadline)).map_err(|error| {
             match error.kind() {
                 ErrorKind::NotFound | ErrorKind::Disconnected => Error::new(
@@ -161,9 +171,9 @@ impl Reader {
 
 impl Connection {
     fn open(name: &str, peers: Peers) -> Result<Self> {
-        let mut link = Link::connect_for(name, peers)?;
+        let mut link = Link::connect_within(name, peers, GRACE)?;
         link.set_timeout(Some(PATIENCE))?;
-        let (process, owed_since) = (std::process::id(), Some(Instant::now()));
+        let (process, owed_since) = (crate::process::id(), Some(Instant::now()));
         Ok(Self { link, process, owed_since, has_asked: false })
     }
 

@@ -74,12 +74,12 @@ impl Server {
                 report("serving published tensors", served.run());
                 served.close();
             })?;
-        Ok(Self { shared, thread: Some(thread), process: std::process::id() })
+        Ok(Self { shared, thread: Some(thread), process: crate::process::id() })
     }
 
     /// A forked child has the sockets but not the thread.
     fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process != crate::process::id()
     }
 
     /// Replaces the version on offer. Every reader has been told when this returns.
@@ -144,7 +144,8 @@ impl Shared {
     }
 
     fn accept(&self) -> Result<()> {
-        let Some(link) = self.listener.try_accept()? else { return Ok(()) };
+        // One at a time, so that refused processes cannot keep this thread from its readers.
+        let Some(link) = self.listener.try_accept_among(1)? else { return Ok(()) };
         ioctl_fionbio(link.socket(), true).map_err(os_error)?;
         let mut state = lock(&self.state);
         state.accepted += 1;

@@ -80,7 +80,19 @@ impl fmt::Debug for Contents {
 ///
 /// It stays valid whatever becomes of the publisher. Clones share it, and dropping the last of
 /// them and of its views blocks until this process's work on it is done.
-/// The [module](super) has an example.
+///
+/// ```
+/// use gpu_shm::gpu_core::DType;
+/// use gpu_shm::published::{Draft, Publisher};
+///
+/// let mut publisher = Publisher::bind(&format!("set-{}", std::process::id()))?;
+/// let set = publisher.publish(Draft::on_host([("weight", DType::F16, [2, 3])])?)?;
+/// drop(publisher);
+/// let weight = set.tensor("weight")?;
+/// assert_eq!((weight.dtype(), weight.shape()), (DType::F16, &[2, 3][..]));
+/// assert!(weight.is_read_only());
+/// # Ok::<(), gpu_shm::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct TensorSet {
     pub(super) version: Version,
@@ -88,7 +100,7 @@ pub struct TensorSet {
 }
 
 impl TensorSet {
-    /// One more than that of the version which its publisher offered before, from 1 on.
+    /// The version's number. A publisher counts from 1, or on from a version that it republishes.
     ///
     /// So numbers repeat after a publisher has started afresh, or from an old version. A
     /// [`Reader`](super::Reader) goes by when a version was first published.

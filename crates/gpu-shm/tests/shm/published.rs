@@ -22,6 +22,7 @@ tests! {
         a_reader_follows_the_name_and_never_goes_back,
         a_draft_beyond_the_limits_is_refused,
         a_stopped_publisher_is_not_waited_for,
+        a_full_queue_is_not_waited_for,
         running_out_of_descriptors_passes,
         a_forked_child_leaves_both_ends_alone,
         a_host_draft_with_a_view_is_given_back,
@@ -221,6 +222,24 @@ fn a_stopped_publisher_is_not_waited_for() -> TestResult {
     assert!(greeted.try_receive()?.is_none() && waiting.try_receive()?.is_none());
     rustix::process::kill_process(id, Signal::CONT)?;
     assert_eq!([next(&mut greeted)?, next(&mut waiting)?].map(|it| value_of(&it)), [7, 7]);
+    Ok(())
+}
+
+fn a_full_queue_is_not_waited_for() -> TestResult {
+    let stalled = gpu_shm::Listener::bind(&unique(0))?;
+    rustix::net::listen(&stalled, 1)?;
+    let mut queued = Vec::new();
+    let refusal = loop {
+        match Reader::connect(&unique(0)) {
+            Ok(reader) if queued.len() < 100 => queued.push(reader),
+            other => break other,
+        }
+    };
+    assert!(assert_fails!(refusal, TimedOut).contains("stopped accepting"));
+    // A reader that has been cut off connects again, and finds the queue full.
+    drop(stalled.accept()?);
+    let _last = Reader::connect(&unique(0))?;
+    assert!(queued[0].try_receive()?.is_none());
     Ok(())
 }
 

@@ -5,7 +5,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpu_core::{Device, ErrorKind, Result};
 use gpu_shm::published::{Publisher, Reader, TensorSet};
@@ -19,6 +19,9 @@ tests! {
     [] => [on_the_host],
     [Driver, WholeGpu, NoSanitizer] => [on_a_device],
 }
+
+/// How long the driver may take to free a dead process's memory.
+const CLEAN_UP: Duration = Duration::from_secs(5);
 
 /// A process's reader, and the version that it holds.
 struct Holder {
@@ -148,8 +151,13 @@ fn leaves_nothing(device: Option<Device>, kills: u64) -> TestResult {
     let free = || device.map_or(0, |it| it.memory_info().unwrap().free);
     let (held_before, free_before) = (held(), free());
     kill_repeatedly(device, kills)?;
-    assert_eq!(held(), held_before);
-    assert!(free() + if sim::is_loaded() { 0 } else { 16 * MIB } >= free_before);
+    assert_eq!(held(), held_before, "descriptors and mappings, after and before");
+    // The driver may still be cleaning up after the last victim.
+    let (noise, start) = (if sim::is_loaded() { 0 } else { 16 * MIB }, Instant::now());
+    while free() + noise < free_before {
+        assert!(start.elapsed() < CLEAN_UP, "{} bytes are free, and {free_before} were", free());
+        std::thread::sleep(Duration::from_millis(10));
+    }
     Ok(Publisher::bind(&unique(kills)).map(drop)?)
 }
 

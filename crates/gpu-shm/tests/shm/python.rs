@@ -22,9 +22,19 @@ tests! {
         tensors_are_published,
         a_channel_carries_tensors,
         waits_answer_an_interrupt,
+        an_interrupt_loses_nothing,
         rust_and_python_exchange_on_the_host,
     ],
-    [Capi, Driver, Python("numpy")] => [rust_and_python_exchange_on_a_device],
+    [Capi, Driver, Python("numpy")] => [
+        rust_and_python_exchange_on_a_device,
+        a_checkpoint_is_published,
+        dropping_device_memory_releases_the_gil,
+    ],
+    [Capi, Gpu, Python("torch")] => [rust_and_torch_exchange_on_a_device],
+    [Capi, Gpu, Python("torch"), NoSanitizer] => [torch_shares_in_stream_order],
+    [Capi, Gpu, Python("cupy"), NoSanitizer] => [cupy_shares_in_stream_order],
+    [Capi, Gpu, Python("tritonclient"), Python("cuda"), NoSanitizer] => [cuda_regions_are_as_tritonclients],
+    [Capi, Gpu, Triton, Python("cuda"), Python("torch"), NoSanitizer] => [the_server_takes_both_modules_cuda_regions],
 }
 
 fn start(script: &str, arguments: &[&str]) -> gpu_shm::Result<Peer> {
@@ -46,6 +56,16 @@ fn the_server_takes_both_modules_regions() -> TestResult {
     Ok(())
 }
 
+fn the_server_takes_both_modules_cuda_regions() -> TestResult {
+    let server = Server::start()?;
+    start("triton_modules.py", &["cuda_server", &server.url])?.succeeds();
+    Ok(())
+}
+
+fn cuda_regions_are_as_tritonclients() -> TestResult {
+    python("triton_modules.py", "cuda_as_tritonclient")
+}
+
 fn tensors_are_published() -> TestResult {
     python("sharing.py", "published")
 }
@@ -58,12 +78,32 @@ fn waits_answer_an_interrupt() -> TestResult {
     python("sharing.py", "interrupts")
 }
 
-fn exchange(device: Option<Device>) -> TestResult {
+fn an_interrupt_loses_nothing() -> TestResult {
+    python("sharing.py", "interrupts_lose_nothing")
+}
+
+fn a_checkpoint_is_published() -> TestResult {
+    python("sharing.py", "checkpoint")
+}
+
+fn dropping_device_memory_releases_the_gil() -> TestResult {
+    python("sharing.py", "drops_release_the_gil")
+}
+
+fn torch_shares_in_stream_order() -> TestResult {
+    python("sharing_frameworks.py", "with_torch")
+}
+
+fn cupy_shares_in_stream_order() -> TestResult {
+    python("sharing_frameworks.py", "with_cupy")
+}
+
+fn exchange(device: Option<Device>, options: &[&str]) -> TestResult {
     let (name, matrix) = (unique(0), array![[1i32, 2, 3], [4, 5, 6]]);
     let mut publisher = Publisher::bind(&name)?;
     let listener = Listener::bind(&format!("{name}-channel"))?;
     let ordinal = device.map(|it| it.ordinal().to_string()).unwrap_or_default();
-    let python = start("sharing.py", &["with_rust", &name, &ordinal])?;
+    let python = start("sharing.py", &[&["with_rust", &name, &ordinal], options].concat())?;
     let (link, layout) = (listener.accept()?, [("w", DType::I32, [2, 3])]);
     let (mut sender, draft) = match device {
         Some(it) => (Sender::on_device(link, &it, 1, 24)?, Draft::on_device(&it, layout)?),
@@ -91,9 +131,13 @@ fn exchange(device: Option<Device>) -> TestResult {
 }
 
 fn rust_and_python_exchange_on_the_host() -> TestResult {
-    exchange(None)
+    exchange(None, &[])
 }
 
 fn rust_and_python_exchange_on_a_device() -> TestResult {
-    exchange(Some(Device::new(0)?))
+    exchange(Some(Device::new(0)?), &[])
+}
+
+fn rust_and_torch_exchange_on_a_device() -> TestResult {
+    exchange(Some(Device::new(0)?), &["torch"])
 }
