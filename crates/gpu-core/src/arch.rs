@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::{Error, ErrorKind};
 
-/// A compile target such as `sm_80` or `sm_90a`.
+/// A GPU architecture to compile for, such as `sm_80` or `sm_90a`.
 ///
 /// ```
 /// let arch: gpu_core::Arch = "sm_90a".parse()?;
@@ -21,12 +21,13 @@ pub struct Arch {
 }
 
 impl Arch {
-    /// The target with every instruction of such a device: from 9.0 on, the `a` variant.
+    /// The architecture that has every instruction of a device with this compute capability. From
+    /// 9.0 on, that is the `a` variant, such as `sm_90a`.
     pub const fn for_compute_capability(major: u32, minor: u32) -> Self {
         Self { major, minor, suffix: if major >= 9 { "a" } else { "" } }
     }
 
-    /// `(major, minor)`.
+    /// Its compute capability, as `(major, minor)`.
     pub const fn compute_capability(self) -> (u32, u32) {
         (self.major, self.minor)
     }

@@ -1,4 +1,4 @@
-//! What can be asked of a device.
+//! The properties and features that a device can be asked about.
 
 use crate::driver::types::*;
 
@@ -24,27 +24,27 @@ macro_rules! device_attributes {
 }
 
 device_attributes! {
-    /// A number that [`Device::attribute`](crate::Device::attribute) reads.
+    /// A numeric property of a device, for [`Device::attribute`](crate::Device::attribute).
     pub enum Attribute {
-        /// Most threads in a block.
+        /// The most threads that a block can have.
         MaxThreadsPerBlock = CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-        /// Threads in a warp.
+        /// The number of threads in a warp.
         WarpSize = CU_DEVICE_ATTRIBUTE_WARP_SIZE,
-        /// Streaming multiprocessors.
+        /// The number of streaming multiprocessors.
         MultiprocessorCount = CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-        /// Size of the L2 cache in bytes.
+        /// The size of the L2 cache, in bytes.
         L2CacheSize = CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
-        /// Most threads resident on one multiprocessor.
+        /// The most threads that can be resident on one multiprocessor.
         MaxThreadsPerMultiprocessor = CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR,
-        /// Copy engines.
+        /// The number of copy engines.
         AsyncEngineCount = CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT,
-        /// Bytes of shared memory on one multiprocessor.
+        /// The shared memory of one multiprocessor, in bytes.
         MaxSharedMemoryPerMultiprocessor = CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
-        /// Most bytes of shared memory, static and dynamic, that a block can ask for.
+        /// The most bytes of shared memory, static and dynamic, that a block can ask for.
         MaxSharedMemoryPerBlockOptIn = CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
     }
 
-    /// A feature that [`Device::supports`](crate::Device::supports) asks about.
+    /// A feature that a device may have, for [`Device::supports`](crate::Device::supports).
     pub enum Capability {
         /// Host and device share one address space.
         UnifiedAddressing = CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING,

@@ -1,7 +1,8 @@
-//! Working beside [cudarc](https://docs.rs/cudarc) (feature `cudarc`).
+//! Uses [cudarc](https://docs.rs/cudarc)'s streams and memory with this crate (feature `cudarc`).
 //!
 //! Both libraries use a device's primary context. [`borrow_stream`] shares a stream, and a
-//! `CudaSlice`, `CudaView` or `CudaViewMut` is [`DeviceMemory`]: pass it to a launch as it is.
+//! `CudaSlice`, `CudaView` or `CudaViewMut` is [`DeviceMemory`]: pass it to a launch as it is. The
+//! guide [Working beside cudarc](crate::guide::beside_cudarc) has examples.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -21,12 +22,24 @@ use crate::{
     Submission, fail,
 };
 
-/// A cudarc stream as one of ours. It keeps the original alive, and cannot be captured.
+/// Wraps a cudarc stream as a [`Stream`], so that both libraries queue their work on it.
 ///
-/// A stream from [`Device::new_stream`] that was given to cudarc's `wrap_borrowed_stream` comes
-/// back as itself, and can be captured. Whoever made that unsafe wrapper then vouches for the memory
-/// of cudarc's that its calls put into a graph: it outlives the graph's launches, and its other uses
-/// are ordered with them.
+/// The result keeps the original alive, and cannot be captured. Keep it, and do not borrow for each
+/// call: gpu-mem's pool caches memory for each borrow separately.
+///
+/// The exception is a stream from [`Device::new_stream`] that was given to cudarc's unsafe
+/// `wrap_borrowed_stream`. It comes back as the original `Stream`, which can be captured. Whoever
+/// made that wrapper must then ensure that any cudarc memory which goes into the graph outlives the
+/// graph's launches, and that its other uses are ordered with them.
+///
+/// ```
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// let theirs = cudarc::driver::CudaContext::new(0)?.new_stream()?;
+/// let ours = gpu_core::cudarc::borrow_stream(&theirs)?;
+/// assert_eq!(ours.as_raw(), theirs.cu_stream().cast());
+/// assert_eq!(ours.device(), device);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 ///
 /// # Errors
 /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if its context is not a primary one.
@@ -53,65 +66,67 @@ fn handle_of(stream: &CudaStream) -> Handle {
     if handle == Handle::NULL { Handle::LEGACY_STREAM } else { handle }
 }
 
-/// The streams whose slices a submission uses.
+/// The cudarc streams that own the slices which a submission uses.
 ///
 /// The work is ordered as if it were queued on each of them. That is right whether or not cudarc's
 /// event tracking is on, and also orders a slice's free.
 #[derive(Default)]
-pub(crate) struct Lenders(SmallVec<[Lender; 1]>);
+pub(crate) struct SliceStreams(SmallVec<[SliceStream; 1]>);
 
-struct Lender {
+struct SliceStream {
     own: Arc<CudaStream>,
     device: Device,
     /// Whether a slice has been declared since the submission's stream last waited for this one.
     is_ahead: bool,
-    /// The events in which cudarc keeps the last uses of the slices, which are borrowed.
+    /// The events in which cudarc notes the last uses of the slices. The slices own them.
     events: SmallVec<[Handle; 16]>,
 }
 
-impl Lenders {
+impl SliceStreams {
     #[inline]
-    fn of(&mut self, own: &Arc<CudaStream>) -> Result<&mut Lender> {
+    fn of(&mut self, own: &Arc<CudaStream>) -> Result<&mut SliceStream> {
         let known = self.0.iter().position(|it| Arc::ptr_eq(&it.own, own));
         let index = known.unwrap_or(self.0.len());
         if known.is_none() {
             let (own, device) = (own.clone(), device_of(own)?);
-            self.0.push(Lender { own, device, is_ahead: false, events: SmallVec::new() });
+            self.0.push(SliceStream { own, device, is_ahead: false, events: SmallVec::new() });
         }
         Ok(&mut self.0[index])
     }
 
-    /// Makes `ours` follow what the lenders have queued.
+    /// Makes `ours` wait for the work queued so far on the slices' streams.
     #[inline]
     pub(crate) fn follow(&mut self, ours: &Stream) -> Result<()> {
-        for lender in self.0.iter_mut().filter(|it| it.is_ahead) {
-            // SAFETY: the lender holds its stream, and ours is borrowed.
-            unsafe { follow(lender.stream(), (ours.device(), ours.handle())) }?;
-            lender.is_ahead = false;
+        for theirs in self.0.iter_mut().filter(|it| it.is_ahead) {
+            // SAFETY: `own` keeps cudarc's stream alive, and `ours` is borrowed.
+            unsafe { follow(theirs.stream(), (ours.device(), ours.handle())) }?;
+            theirs.is_ahead = false;
         }
         Ok(())
     }
 
-    /// Makes the lenders follow the work that has been queued on `ours`.
+    /// Makes the slices' streams wait for the work queued so far on `ours`.
     #[inline]
     pub(crate) fn settle(&self, ours: &Stream) {
-        for lender in &self.0 {
-            if lender.settle(ours).is_err() {
+        for theirs in &self.0 {
+            if theirs.settle(ours).is_err() {
                 report("ordering a cudarc slice", ours.synchronize());
             }
         }
     }
 }
 
-impl Lender {
+impl SliceStream {
     fn stream(&self) -> (Device, Handle) {
         (self.device, handle_of(&self.own))
     }
 
-    /// The slices' events are recorded on their own stream, once that follows the work. Threads
-    /// that read one slice share its event, and only there does each record cover the others.
+    /// Makes this stream wait for `ours`, and then records the slices' events on it.
+    ///
+    /// Threads that read one slice share one event, and each record replaces the last. Only on the
+    /// slice's own stream does the last record cover the work of all those threads.
     fn settle(&self, ours: &Stream) -> Result<()> {
-        // SAFETY: the lender holds its stream, and ours is borrowed.
+        // SAFETY: `own` keeps cudarc's stream alive, and `ours` is borrowed.
         unsafe { follow((ours.device(), ours.handle()), self.stream()) }?;
         if self.events.is_empty() {
             return Ok(());
@@ -142,32 +157,32 @@ unsafe fn follow(source: (Device, Handle), waiter: (Device, Handle)) -> Result<(
     }
 }
 
-/// Orders the submission with a slice of the stream `own`. `lend` calls its `device_ptr`, which
-/// makes the stream that it is given wait for the slice's events.
+/// Orders the submission with a slice of the stream `own`. `device_ptr` calls the slice's method of
+/// that name, which makes the stream that it is given wait for the slice's events.
 #[inline]
 fn declare(
     own: &Arc<CudaStream>,
     submission: &mut Submission<'_>,
-    lend: impl FnOnce(&CudaStream) -> (u64, Option<Handle>),
+    device_ptr: impl FnOnce(&CudaStream) -> (u64, Option<Handle>),
 ) -> Result<DevicePtr> {
     if submission.is_capturing() {
         fail!(Capturing, "a graph cannot keep a cudarc slice alive; use a gpu-mem buffer");
     }
-    if submission.lenders.0.is_empty() {
+    if submission.slice_streams.0.is_empty() {
         // cudarc would make its context current, and leave it so.
         submission.make_current()?;
     }
     let user = submission.stream().device();
-    let lender = submission.lenders.of(own)?;
-    let restore = (lender.device != user).then(|| DeviceGuard::new(&user)).transpose()?;
-    let (address, event) = lend(own);
+    let theirs = submission.slice_streams.of(own)?;
+    let restore = (theirs.device != user).then(|| DeviceGuard::new(&user)).transpose()?;
+    let (address, event) = device_ptr(own);
     drop(restore);
     if let Some(event) = event.filter(|_| own.context().is_managing_stream_synchronization()) {
-        lender.events.push(event);
+        theirs.events.push(event);
     }
-    lender.is_ahead = true;
-    if !submission.is_sealed() {
-        submission.follow_lenders()?;
+    theirs.is_ahead = true;
+    if !submission.is_isolated() {
+        submission.follow_slice_streams()?;
     }
     Ok(DevicePtr::new(address))
 }
@@ -209,7 +224,7 @@ macro_rules! readable {
 
 macro_rules! writable {
     ($($type:ty),*) => {$(
-        // SAFETY: as for `DeviceMemory`.
+        // SAFETY: `declare` orders the work with all of cudarc's on the slice, and before its free.
         unsafe impl<T> DeviceMemoryMut for $type {
             fn declare_write<'a>(&'a mut self, submission: &mut Submission<'a>) -> Result<DevicePtr> {
                 let own = DeviceSlice::stream(self).clone();

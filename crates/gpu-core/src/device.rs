@@ -19,10 +19,21 @@ use crate::{
     fail, stream,
 };
 
-/// One GPU. Copying it is free.
+/// A handle to one GPU, which is free to copy.
 ///
 /// Naming a device or reading its properties creates no context. The first call that needs one
 /// retains the device's primary context, which then lasts until the process ends.
+///
+/// ```
+/// use gpu_core::{Attribute, Device, ErrorKind};
+///
+/// # if Device::new(0).is_err() { return Ok(()) }
+/// let device = Device::new(0)?;
+/// println!("{}: {}, {} bytes", device.name(), device.arch(), device.total_memory());
+/// assert_eq!(device.attribute(Attribute::WarpSize)?, 32);
+/// assert_eq!(Device::new(Device::count()?).unwrap_err().kind(), ErrorKind::NoDevice);
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct Device(pub(crate) &'static DeviceState);
 
@@ -38,19 +49,19 @@ pub(crate) struct DeviceState {
     peer_enabled: Box<[AtomicBool]>,
     pub(crate) shared_stream: OnceLock<Stream>,
     pub(crate) legacy_stream: OnceLock<Stream>,
-    /// By their handles, to know one that another library has wrapped.
+    /// The streams from `new_stream` by their handles, to recognise one that another library wraps.
     pub(crate) created_streams: Mutex<BTreeMap<usize, Weak<stream::Inner>>>,
     pub(crate) spare_events: Mutex<Vec<Handle>>,
     pub(crate) sync: DeviceSync,
 }
 
-/// A device's memory in bytes, over all processes.
+/// How much memory a device has and how much is free, from [`Device::memory_info`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryInfo {
-    /// Not taken by anyone.
+    /// The bytes that no process has allocated.
     pub free: usize,
-    /// Taken or not.
+    /// All bytes, allocated or not.
     pub total: usize,
 }
 
@@ -108,7 +119,7 @@ fn describe(ordinal: usize, count: usize) -> Result<DeviceState> {
 
 #[cfg(test)]
 impl Device {
-    /// One that no driver knows, for tests that call none.
+    /// A device that no driver knows, for tests that make no driver call.
     pub(crate) fn imaginary() -> Self {
         Self(Box::leak(Box::default()))
     }
@@ -178,39 +189,41 @@ impl Device {
         Ok(states.iter().find(|state| state.raw == raw).map(Self))
     }
 
-    /// Its index in this process.
+    /// Its index among the devices that this process can see.
     #[inline]
     pub fn ordinal(&self) -> usize {
         self.0.ordinal
     }
 
-    /// Its product name.
+    /// Its product name, such as `NVIDIA H100`.
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    /// Its identity in every process.
+    /// Its UUID, which unlike its ordinal is the same in every process.
     pub fn uuid(&self) -> Uuid {
         self.0.uuid
     }
 
-    /// `(major, minor)`.
+    /// Its compute capability, as `(major, minor)`.
     pub fn compute_capability(&self) -> (u32, u32) {
         self.0.compute_capability
     }
 
-    /// The target to compile its kernels for.
+    /// The architecture to compile its kernels for. From compute capability 9.0 on, that is the `a`
+    /// variant, such as `sm_90a`.
     pub fn arch(&self) -> Arch {
         let (major, minor) = self.compute_capability();
         Arch::for_compute_capability(major, minor)
     }
 
-    /// Its memory in bytes.
+    /// The size of its memory, in bytes.
     pub fn total_memory(&self) -> usize {
         self.0.total_memory
     }
 
-    /// Its free and total memory now.
+    /// Asks the driver how much of its memory is free now. What a pool holds does not count as
+    /// free.
     #[doc(alias = "cudaMemGetInfo")]
     pub fn memory_info(&self) -> Result<MemoryInfo> {
         let _current = DeviceGuard::new(self)?;
@@ -220,7 +233,7 @@ impl Device {
         Ok(MemoryInfo { free, total })
     }
 
-    /// One of its numeric properties.
+    /// Reads one of its numeric properties.
     pub fn attribute(&self, attribute: Attribute) -> Result<u32> {
         raw_attribute(self.0.raw, attribute.constant())
     }
@@ -258,7 +271,7 @@ impl Device {
             return Ok(());
         }
         let _current = DeviceGuard::new(self)?;
-        // SAFETY: both contexts are retained for good.
+        // SAFETY: both are primary contexts, which we never release.
         match unsafe { api::cuCtxEnablePeerAccess(peer.context()?, 0) } {
             Err(failure) if !failure.is(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => {
                 return Err(failure.context(format!("letting {self} access {peer}")));

@@ -8,15 +8,33 @@ use num_complex::Complex;
 
 use crate::{F8E4M3FN, F8E5M2, Result, fail};
 
-/// A type that device memory can hold: any [`bytemuck::Pod`] type, yours too, and types such as
-/// `bool` whose bits are checked on the way to the host.
+/// A type that device memory can hold.
+///
+/// It is implemented for every [`bytemuck::Pod`] type, yours too, and for types such as `bool`
+/// whose bits are checked on the way to the host. bytemuck's feature `derive` gives the macros:
+///
+/// ```
+/// #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[repr(C)]
+/// struct Point {
+///     x: f32,
+///     y: f32,
+/// }
+///
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let point = Point { x: 1.0, y: 2.0 };
+/// let points = gpu_mem::Buffer::filled(2, point, &stream)?;
+/// assert_eq!(points.to_host(&stream)?, [point; 2]);
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
 pub trait DeviceCopy: NoUninit + CheckedBitPattern + Send + Sync {}
 
 impl<T: NoUninit + CheckedBitPattern + Send + Sync> DeviceCopy for T {}
 
-/// A Rust type that has a [`DType`].
+/// A Rust number type that can be a tensor's element, such as `f32` or [`half::f16`].
 pub trait Element: DeviceCopy + Zeroable + sealed::Sealed {
-    /// The type's name at run time.
+    /// The [`DType`] that stands for this type at run time.
     const DTYPE: DType;
 }
 
@@ -26,7 +44,15 @@ mod sealed {
 
 macro_rules! dtypes {
     ($($(#[$doc:meta])* $variant:ident $(($rust:ty))? $([$bits:literal])?, $name:literal, $triton:expr;)*) => {
-        /// The type of a tensor's elements.
+        /// The type of a tensor's elements, as a value at run time.
+        ///
+        /// ```
+        /// use gpu_core::{DType, Element};
+        ///
+        /// assert_eq!(f32::DTYPE, DType::F32);
+        /// assert_eq!((DType::BF16.name(), DType::BF16.size_in_bytes()), ("bfloat16", Some(2)));
+        /// assert_eq!(DType::I4.size_in_bits(), Some(4));
+        /// ```
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {
@@ -47,7 +73,8 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => $triton,)* }
             }
 
-            /// Bits in one element, unless that varies.
+            /// The size of one element in bits, or `None` for [`Bytes`](Self::Bytes), whose size
+            /// varies.
             pub const fn size_in_bits(self) -> Option<usize> {
                 match self {
                     $($(Self::$variant => Some(8 * size_of::<$rust>()),)?)*
@@ -84,7 +111,7 @@ dtypes! {
     Complex128(Complex<f64>), "complex128", None;
     F8E4M3FN(F8E4M3FN), "float8_e4m3fn", None;
     F8E5M2(F8E5M2), "float8_e5m2", None;
-    /// Two `f16`.
+    /// A complex number made of two `f16`.
     Complex32[32], "complex32", None;
     /// 3 exponent and 4 mantissa bits.
     F8E3M4[8], "float8_e3m4", None;
@@ -96,7 +123,7 @@ dtypes! {
     F8E4M3FNUZ[8], "float8_e4m3fnuz", None;
     /// 5 exponent and 2 mantissa bits, with no infinity or negative zero.
     F8E5M2FNUZ[8], "float8_e5m2fnuz", None;
-    /// A power of two.
+    /// A power of two: 8 exponent bits, with no sign or mantissa.
     F8E8M0FNU[8], "float8_e8m0fnu", None;
     /// 2 exponent and 3 mantissa bits.
     F6E2M3FN[6], "float6_e2m3fn", None;
@@ -113,7 +140,7 @@ dtypes! {
 }
 
 impl DType {
-    /// Bytes in one element, unless that varies or is not a whole number.
+    /// The size of one element in bytes, or `None` if that varies or is not a whole number.
     pub const fn size_in_bytes(self) -> Option<usize> {
         match self.size_in_bits() {
             Some(bits) if bits % 8 == 0 => Some(bits / 8),

@@ -9,7 +9,7 @@ use crate::driver::types::*;
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, for a program to act on.
+/// The category of an [`Error`], for a program to match on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -39,11 +39,11 @@ pub enum ErrorKind {
     WrongThread,
     /// The call cannot be made during graph capture.
     Capturing,
-    /// Another thread or scope is queueing conflicting work.
+    /// Another thread or an enclosing call is in the middle of queueing conflicting work.
     Busy,
     /// A name or a file does not exist.
     NotFound,
-    /// A key, a socket's address or a file is taken.
+    /// A key, a socket's address or a file name is already in use.
     AlreadyExists,
     /// Another process did not answer in time.
     TimedOut,
@@ -55,21 +55,31 @@ pub enum ErrorKind {
     Unsupported,
     /// A compiler rejected the source.
     Compile,
-    /// The operating system refused.
+    /// A call to the operating system failed.
     Io,
     /// An error from the caller's own code.
     Other,
 }
 
-/// An error with a [kind](Self::kind), a message, and often typed [details](Self::details).
+/// The error of gpu-core and of every crate built on it.
 ///
-/// A function's docs name the kinds that are its own. Any call that reaches the driver can also
-/// give `NoDriver`, `DriverTooOld`, `OutOfMemory`, `ContextLost` or `Driver`, and any that uses a
-/// file or a socket `Io`.
+/// It has a [kind](Self::kind), a message, and often typed [details](Self::details).
 ///
-/// It is opaque, and not an enum of causes, because five crates share it: a layer adds a cause
-/// without gpu-core naming that, and without breaking anyone's `match`. It is also only a pointer
-/// wide, so that a `Result` costs the fast paths nothing. Match on the kind instead.
+/// ```
+/// use gpu_core::{Error, ErrorKind};
+///
+/// let error = Error::from(std::fs::read("/no/such/file").unwrap_err()).context("loading weights");
+/// assert_eq!(error.kind(), ErrorKind::NotFound);
+/// assert!(error.to_string().starts_with("loading weights: "));
+/// assert!(error.details::<std::io::Error>().is_some());
+/// ```
+///
+/// Each function's docs name the kinds that are particular to it. Besides those, any call that
+/// reaches the driver can give `NoDriver`, `DriverTooOld`, `OutOfMemory`, `ContextLost` or
+/// `Driver`, and any call that uses a file or a socket can give `Io`.
+///
+/// It is not an enum of causes, so that each crate can add a cause without breaking anyone's
+/// `match`. It is one pointer wide, which keeps a `Result` cheap to return.
 #[derive(thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Box<Inner>);
@@ -101,7 +111,7 @@ impl Error {
         self
     }
 
-    /// What went wrong.
+    /// The category of the error, for a program to match on.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
@@ -190,8 +200,8 @@ impl DriverError {
             | CUDA_ERROR_UNSUPPORTED_PTX_VERSION
             | CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
             | CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => ErrorKind::DriverTooOld,
-            // Those of which cuda.h says that the process must be relaunched, a destroyed
-            // context, and uncorrectable hardware errors.
+            // The errors after which cuda.h says to relaunch the process, a destroyed context, and
+            // uncorrectable hardware errors.
             CUDA_ERROR_ECC_UNCORRECTABLE
             | CUDA_ERROR_NVLINK_UNCORRECTABLE
             | CUDA_ERROR_CONTAINED

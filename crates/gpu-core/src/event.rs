@@ -11,16 +11,26 @@ use crate::driver::types::{
 use crate::driver::{Failure, api};
 use crate::error::{lock, report};
 use crate::guard::RelaxedCapture;
-use crate::order::Checkpoint;
+use crate::order::EpochEnd;
 use crate::{Device, DeviceGuard, Result, fail};
 
 /// Creating an event costs more than recording it, so each device keeps this many for reuse.
 const MAX_SPARE_EVENTS: usize = 1024;
 
-/// A point in a stream, made by [`Stream::record`](crate::Stream::record). Clones share it.
+/// A CUDA event: a point in a stream's work, made by [`Stream::record`](crate::Stream::record).
 ///
-/// An event is recorded once, so what it stands for never changes. `event.await` works on any
-/// executor.
+/// An event is recorded once, so what it stands for never changes, and clones share it. Block on it
+/// with [`synchronize`](Self::synchronize), or `.await` it on any executor.
+///
+/// ```
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let buffer = gpu_mem::Buffer::filled(1024, 7u8, &stream)?;
+/// let filled = stream.record()?;
+/// filled.synchronize()?;
+/// assert!(filled.is_done()?);
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Event(Arc<Inner>);
 
@@ -31,7 +41,7 @@ struct Inner {
     is_reusable: bool,
     seen_done: AtomicBool,
     /// Tells the stream's timeline how far its work has got, once this is seen to be done.
-    end: Option<Checkpoint>,
+    end: Option<EpochEnd>,
 }
 
 /// Reads the result of `cuEventQuery` or `cuStreamQuery`.
@@ -50,7 +60,7 @@ impl Event {
         device: Device,
         stream: Handle,
         timed: bool,
-        end: Option<Checkpoint>,
+        end: Option<EpochEnd>,
     ) -> Result<Self> {
         let event = Self::new(device, timed, !timed, end)?;
         // SAFETY: the event is ours, and the caller keeps the stream alive.
@@ -58,7 +68,8 @@ impl Event {
         Ok(event)
     }
 
-    /// Moves the event to the end of `epoch`, unless it has a clone. Gives whether it has moved.
+    /// Records the event anew, at the end of `epoch`, unless it has a clone. Returns whether it
+    /// did.
     ///
     /// # Safety
     /// It was recorded on `stream`, which is alive and is not being captured.
@@ -77,7 +88,7 @@ impl Event {
         Ok(true)
     }
 
-    /// A point in a capture.
+    /// Records an event in a capture, where it only stands for an edge of the graph.
     ///
     /// # Safety
     /// `stream` is a live stream of `device`, which is current. The result is never queried or
@@ -89,13 +100,8 @@ impl Event {
         Ok(event)
     }
 
-    /// `device` is current.
-    fn new(
-        device: Device,
-        timed: bool,
-        is_reusable: bool,
-        end: Option<Checkpoint>,
-    ) -> Result<Self> {
+    /// An event that has not been recorded yet. The caller has made `device` current.
+    fn new(device: Device, timed: bool, is_reusable: bool, end: Option<EpochEnd>) -> Result<Self> {
         let spare = if is_reusable { lock(&device.0.spare_events).pop() } else { None };
         let mut handle = spare.unwrap_or(Handle::NULL);
         if spare.is_none() {
@@ -150,11 +156,24 @@ impl Event {
         Ok(())
     }
 
-    /// The device's time from `start` to this event. Blocks until both are done.
+    /// The time that passed on the device from `start` to this event. Blocks until both are done.
+    ///
+    /// ```
+    /// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// let start = stream.record_timed()?;
+    /// let buffer = gpu_mem::Buffer::filled(1 << 20, 7u8, &stream)?;
+    /// let elapsed = stream.record_timed()?.elapsed_since(&start)?;
+    /// println!("the fill took {elapsed:?}");
+    ///
+    /// // An event from plain `record` has no time.
+    /// assert!(stream.record()?.elapsed_since(&start).is_err());
+    /// # Ok::<(), gpu_core::Error>(())
+    /// ```
     ///
     /// # Errors
-    /// Both must come from [`Stream::record_timed`](crate::Stream::record_timed) on one device,
-    /// and `start` must not be the later one.
+    /// `InvalidInput` unless both come from [`Stream::record_timed`](crate::Stream::record_timed),
+    /// or if `start` is the later one; `WrongDevice` if they are of different devices.
     pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
         if !(self.0.timed && start.0.timed) {
             fail!(InvalidInput, "only events from `Stream::record_timed` have a time");
@@ -180,11 +199,11 @@ impl Event {
     }
 
     fn note_done(&self) {
-        self.0.end.iter().for_each(Checkpoint::reached);
+        self.0.end.iter().for_each(EpochEnd::reached);
         self.0.seen_done.store(true, Ordering::Release);
     }
 
-    /// Whether some call has found it done, without asking the driver.
+    /// Whether an earlier call has found it done. This makes no driver call.
     pub(crate) fn seen_done(&self) -> bool {
         self.0.seen_done.load(Ordering::Acquire)
     }

@@ -20,15 +20,27 @@ const PACE: Pace = Pace {
     pause_per_job: Duration::ZERO,
 };
 
-/// Waking a thread that has slept for long can take over 100 µs. Until that is small beside the wait,
-/// the task is woken at each poll to ask for itself, so that the two delays do not add up.
+/// Waking a thread that has slept for long can take over 100 µs, on top of the poller's delay. So
+/// during this first part of a wait the task is woken at every poll, and queries the event itself.
 const WAKE_EARLY_UNTIL: Duration = Duration::from_millis(20);
 
-/// Completes when an [`Event`] is done, or with the error that ended its work.
+/// The future behind `event.await`. It completes when the [`Event`] is done, or its work fails.
+///
+/// It works on any executor:
+///
+/// ```
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let event = stream.record()?;
+/// pollster::block_on(async { (&event).await })?;
+/// assert!(event.is_done()?);
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
 ///
 /// A background thread polls the event and wakes the task. It polls without a pause for the first
-/// 100 µs, and then ever less often, so the task is late by some microseconds plus under 1% of the
-/// wait, and a long wait takes little of a core. In its first 20 ms the task is also woken early.
+/// 100 µs, and then ever less often. So the task is late by some tens of microseconds plus under 1%
+/// of the wait, and a long wait takes little of a core. During the first 20 ms the task may also be
+/// woken before the event is done.
 #[derive(Debug)]
 #[must_use = "futures do nothing unless awaited"]
 pub struct EventFuture(Arc<Watch<Event>>);

@@ -9,9 +9,9 @@ macro_rules! fp8 {
         #[repr(transparent)]
         pub struct $name(u8);
 
-        // SAFETY: it is a `u8`.
+        // SAFETY: it is a transparent wrapper of a `u8`, for which zero is valid.
         unsafe impl bytemuck::Zeroable for $name {}
-        // SAFETY: it is a `u8`.
+        // SAFETY: it is a transparent wrapper of a `u8`, for which all bits are valid.
         unsafe impl bytemuck::Pod for $name {}
 
         impl $name {
@@ -41,17 +41,29 @@ macro_rules! fp8 {
 }
 
 fp8! {
-    /// `__nv_fp8_e4m3`: four exponent bits, three mantissa bits, no infinity.
+    /// An 8-bit float with 4 exponent bits, 3 mantissa bits and no infinity: `__nv_fp8_e4m3`.
+    ///
+    /// It is for storage, and has no arithmetic on the host.
+    ///
+    /// ```
+    /// assert_eq!(gpu_core::F8E4M3FN::from_bits(0x7e).to_f32(), 448.0);
+    /// ```
     F8E4M3FN
 }
 
 fp8! {
-    /// `__nv_fp8_e5m2`: five exponent bits, two mantissa bits.
+    /// An 8-bit float with 5 exponent bits and 2 mantissa bits: `__nv_fp8_e5m2`.
+    ///
+    /// It is for storage, and has no arithmetic on the host.
+    ///
+    /// ```
+    /// assert_eq!(gpu_core::F8E5M2::from_bits(0x3c).to_f32(), 1.0);
+    /// ```
     F8E5M2
 }
 
 impl F8E4M3FN {
-    /// Its exact value.
+    /// Converts it to an `f32`, which is exact.
     pub fn to_f32(self) -> f32 {
         let (sign, magnitude) = (u16::from(self.0 & 0x80), u16::from(self.0 & 0x7f));
         if magnitude == 0x7f {
@@ -63,7 +75,7 @@ impl F8E4M3FN {
 }
 
 impl F8E5M2 {
-    /// Its exact value.
+    /// Converts it to an `f32`, which is exact.
     pub fn to_f32(self) -> f32 {
         f16::from_bits(u16::from(self.0) << 8).to_f32()
     }

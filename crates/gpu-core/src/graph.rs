@@ -12,11 +12,12 @@ use crate::order::{Capture, Replays, submit_lightly};
 use crate::stream::{StreamExt, is_being_captured};
 use crate::{Device, Result, Stream, fail};
 
-/// Captured work, from [`Stream::capture`].
+/// A CUDA graph: work that [`Stream::capture`] has recorded, ready to be launched many times.
 ///
-/// A graph keeps every buffer and module that it touches alive, dropped or not, so its memory is
-/// its own until it is dropped. Each launch is ordered with other uses of that memory, at a cost
-/// that does not depend on how much of it there is.
+/// A graph keeps every buffer and module that it uses alive, even if you drop them. Each launch is
+/// ordered with the other uses of that memory. After the first launch, the cost of that does not
+/// depend on how many buffers there are. See the guide [Replaying work as a
+/// graph](crate::guide::graphs).
 ///
 /// ```
 /// # use gpu_core::Device;
@@ -40,27 +41,43 @@ pub struct Graph {
 }
 
 impl Stream {
-    /// Records into a graph what `queue` puts on this stream, instead of running it.
+    /// Calls `queue`, and records the work that it puts on this stream into a [`Graph`] instead of
+    /// running it. Returns the graph and what `queue` returned.
     ///
-    /// Launches, copies between device buffers, fills, allocating and dropping all work inside.
-    /// A buffer that is made and filled inside can be used outside once the graph has been
-    /// launched. Copies to or from borrowed host memory, events and synchronising give
-    /// [`Capturing`](crate::ErrorKind::Capturing), and leave the capture valid.
-    /// Other streams keep running as usual, unless [`fork`](Self::fork) brings them in: work that
-    /// `queue` puts on any other runs at once, and is no part of a replay.
+    /// ```
+    /// # use gpu_mem::Buffer;
+    /// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+    /// let stream = device.new_stream()?;
+    /// let mut buffer = Buffer::<u32>::zeroed(4, &stream)?;
+    /// let (graph, ()) = stream.capture(|| buffer.fill(7, &stream))?;
+    /// assert_eq!(buffer.to_host(&stream)?, [0; 4]); // nothing has run yet
     ///
-    /// A buffer that `filled`, `zeroed` or `to_buffer` makes inside, and that is dropped inside,
-    /// leaves its memory to later such calls of this graph. Another branch gets it only after a
-    /// [`join`](Self::join). gpu-mem's `GraphMemory` reuses uninitialised buffers too, and shares
-    /// that memory between graphs.
+    /// graph.launch(&stream)?;
+    /// assert_eq!(buffer.to_host(&stream)?, [7; 4]);
+    /// # Ok::<(), gpu_core::Error>(())
+    /// ```
     ///
-    /// Blocks only while another thread is inside [`Device::synchronize`].
+    /// - `queue` may launch kernels, copy between device buffers, fill, allocate and drop. A buffer
+    ///   that it makes and fills can be used outside only once the graph has been launched.
+    /// - Copying to or from borrowed host memory, recording an event and synchronising fail with
+    ///   [`Capturing`](crate::ErrorKind::Capturing), and leave the capture valid.
+    /// - Work that `queue` puts on another stream runs at once and is not in the graph, unless
+    ///   [`fork`](Self::fork) has brought that stream into the capture.
+    /// - The graph reuses the memory of a buffer that is dropped inside, if `filled`, `zeroed` or
+    ///   `to_buffer` made it inside.
+    ///
+    /// The guide [Replaying work as a graph](crate::guide::graphs) has the details.
+    ///
+    /// This waits for no device work, unless another thread is inside [`Device::synchronize`] or
+    /// the device is so full that pools must give back memory.
     ///
     /// # Errors
-    /// `InvalidInput` for the shared and default streams, and for cudarc's and Python's: other
-    /// code may be using them, and a graph could not keep its memory alive. Make a stream here, and
-    /// lend that to the other library. `Capturing` if it is
-    /// being captured already; `Busy` while another thread queues work on it or waits for it.
+    /// - `InvalidInput` for the shared and default streams, and for those borrowed from cudarc or
+    ///   Python. Other code may be using them, and a graph could not keep that code's memory alive.
+    ///   Make a stream with [`Device::new_stream`], and give that to the other library.
+    /// - `Capturing` if the stream is being captured already.
+    /// - `Busy` while another thread queues work on the stream or waits for it.
+    /// - Any error from `queue`, which ends the capture.
     #[doc(alias = "cudaStreamBeginCapture")]
     pub fn capture<T>(&self, queue: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
         self.check_can_be_captured()?;
@@ -85,7 +102,7 @@ struct CaptureScope<'a> {
     ended: bool,
 }
 
-/// A `CUgraph`.
+/// A `CUgraph`, from which the executable graph is instantiated.
 struct Template(Handle);
 
 impl<'a> CaptureScope<'a> {
@@ -138,11 +155,15 @@ impl Drop for Template {
 }
 
 impl Graph {
-    /// Queues the captured work on any stream of its device. Does not block.
+    /// Queues the captured work on `stream`, which may be any stream of the graph's device.
+    ///
+    /// The work runs after earlier conflicting work on the graph's memory. This does not block,
+    /// unless the device is so full that pools must give back memory.
     ///
     /// # Errors
-    /// `Busy` if another thread queues conflicting work on the same shared memory for 2 seconds;
-    /// `WrongDevice`; `WrongThread`.
+    /// `WrongDevice` for another device's stream; `Capturing` if `stream` is being captured;
+    /// `WrongThread` for another thread's default stream; `Busy` if another thread holds the
+    /// graph's memory for 2 seconds, as in a [`Stream::submit`] that does not return.
     #[doc(alias = "replay")]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         if stream.device() != self.device {
@@ -164,8 +185,8 @@ impl Graph {
                 fail!(Capturing, "cannot launch a graph on a stream that is being captured");
             }
             submission.declare_replay(declared)?;
-            // SAFETY: all that the graph touches is alive and declared; its kernels were vouched
-            // for when they were launched under capture.
+            // SAFETY: all memory that the graph uses is alive and declared. Whoever launched its
+            // kernels under capture promised that they are sound at every replay.
             or_with_context(&self.device, || unsafe {
                 api::cuGraphLaunch(self.executable, stream.handle())
             })

@@ -9,10 +9,26 @@ use crate::driver::{Failure, api};
 use crate::error::report;
 use crate::{Device, Result};
 
-/// Makes a device current on this thread, and on drop restores what was current, "none" included.
+/// Makes a device current on this thread until it is dropped.
 ///
-/// This library never needs one; calls into other CUDA libraries do. Drop nested guards in reverse
-/// order, as scopes do. A guard stays on its thread:
+/// Dropping it restores the context that was current before, or the lack of one. You need a guard
+/// only around calls into other CUDA libraries; this library's calls do not depend on the current
+/// device.
+///
+/// ```
+/// use gpu_core::{Device, DeviceGuard};
+///
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// let before = Device::current()?;
+/// {
+///     let _guard = DeviceGuard::new(&device)?;
+///     assert_eq!(Device::current()?, Some(device));
+/// }
+/// assert_eq!(Device::current()?, before);
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
+///
+/// Drop nested guards in reverse order, as scopes do. A guard cannot move to another thread:
 ///
 /// ```compile_fail,E0277
 /// # fn f(device: gpu_core::Device) -> gpu_core::Result<()> {
@@ -38,15 +54,16 @@ impl DeviceGuard {
         Self::switch(previous, context)
     }
 
-    /// For code that leaves the context alone, which needs no guard if `device` is current.
+    /// Makes `device` current, or gives `None` if it is already. Then nothing is restored, so the
+    /// code that follows must not change the context.
     #[inline]
     pub(crate) fn unless_current(device: &Device) -> Result<Option<Self>> {
         let (context, previous) = (device.context()?, current_context()?);
         (previous != context).then(|| Self::switch(previous, context)).transpose()
     }
 
-    /// As [`unless_current`](Self::unless_current), but it leaves a thread with no context so, for
-    /// calls that name `stream` and go through [`or_with_context`].
+    /// As [`unless_current`](Self::unless_current), but it also does nothing on a thread with no
+    /// context. It is for calls that name `stream` and go through [`or_with_context`].
     #[inline]
     pub(crate) fn unless_implied(device: &Device, stream: Handle) -> Result<Option<Self>> {
         let (context, previous) = (device.context()?, current_context()?);
@@ -57,17 +74,17 @@ impl DeviceGuard {
     }
 
     fn switch(previous: Handle, primary: Handle) -> Result<Self> {
-        // SAFETY: a device's primary context is retained for good.
+        // SAFETY: it is a primary context, which we never release.
         unsafe { api::cuCtxSetCurrent(primary) }?;
         Ok(Self { previous, _not_send: PhantomData })
     }
 }
 
-/// Makes a driver call that names a stream of `device`, with that device current or none.
+/// Makes a driver call that names a stream of `device`. If the driver refuses it for lack of a
+/// current context, makes `device` current and calls again.
 ///
-/// Recent drivers take the context from the stream. That matters, since making one current
-/// takes ten times as long when 8 threads do it at once, nearly 1 µs. A driver that refuses has
-/// done nothing, and is asked again with the device current.
+/// The current context must be that device's, or none. Recent drivers take the context from the
+/// stream, which spares us making one current: that is slow when many threads do it at once.
 #[inline]
 pub fn or_with_context<T>(
     device: &Device,
@@ -99,7 +116,7 @@ fn current_context() -> Result<Handle> {
 
 impl Drop for DeviceGuard {
     fn drop(&mut self) {
-        // Also when we changed nothing: code under the guard may have.
+        // Restore it even if we changed nothing, since code under the guard may have.
         // SAFETY: the context was current on this thread, or is null.
         report("restoring the current context", unsafe { api::cuCtxSetCurrent(self.previous) });
     }
@@ -114,14 +131,14 @@ pub struct RelaxedCapture {
 }
 
 impl RelaxedCapture {
-    /// Lasts until dropped.
+    /// Makes `device` current and relaxes this thread's capture mode, until the result is dropped.
     pub fn enter(device: &Device) -> Result<Self> {
         let current = DeviceGuard::unless_current(device)?;
         Ok(Self { _mode: RelaxedMode::enter()?, _current: current })
     }
 }
 
-/// A [`RelaxedCapture`] for where the device is current already.
+/// Relaxes this thread's capture mode as [`RelaxedCapture`] does, and leaves the context alone.
 #[derive(Debug)]
 pub(crate) struct RelaxedMode {
     previous_mode: CUstreamCaptureMode,

@@ -22,7 +22,7 @@ pub unsafe fn upload<'a>(
     declare: impl FnOnce(&mut Submission<'a>) -> Result<DevicePtr>,
 ) -> Result<()> {
     let from = bytes.cast::<u8>() as u64;
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps `bytes` readable, and `declare` gives a destination that long.
     unsafe { copy(bytes.len(), stream, |submission| Ok((declare(submission)?.address(), from))) }
 }
 
@@ -36,7 +36,7 @@ pub unsafe fn download<'a>(
     declare: impl FnOnce(&mut Submission<'a>) -> Result<DevicePtr>,
 ) -> Result<()> {
     let to = bytes.cast::<u8>() as u64;
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps `bytes` writable, and `declare` gives a source that long.
     unsafe { copy(bytes.len(), stream, |submission| Ok((to, declare(submission)?.address()))) }
 }
 
@@ -61,7 +61,7 @@ unsafe fn copy<'a>(
     })
 }
 
-/// A replay would touch host memory that is no longer borrowed.
+/// Fails under capture, since a replay would touch host memory that is no longer borrowed.
 pub fn refuse_capture(submission: &Submission<'_>) -> Result<()> {
     if submission.is_capturing() {
         fail!(
@@ -89,7 +89,7 @@ pub fn check_bits<T: DeviceCopy>(bits: &[T::Bits]) -> Result<()> {
     }
 }
 
-/// Checks the bits, and keeps their allocation.
+/// Checks the bits, and turns them into a vector of `T` without a copy.
 pub fn into_checked_vec<T: DeviceCopy>(bits: Vec<T::Bits>) -> Result<Vec<T>> {
     const { assert!(size_of::<T>() == size_of::<T::Bits>() && align_of::<T>() == align_of::<T::Bits>()) };
     check_bits::<T>(&bits)?;

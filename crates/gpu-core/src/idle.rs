@@ -13,14 +13,15 @@ use crate::{Device, DeviceGuard, Error, ErrorKind, Result, Stream};
 
 /// Something that keeps freed device memory.
 pub trait Holder: Send + Sync {
-    /// At most how many bytes `give_back` would free. It must not block: any lock may be held.
+    /// An upper bound on the bytes that `give_back` would free. It must not block, since the caller
+    /// may hold any lock.
     fn idle_bytes(&self) -> usize;
 
     /// Gives its idle memory to the driver. It may block until the work on that memory is done.
     fn give_back(&self) -> Result<()>;
 }
 
-/// Oldest first.
+/// The registered holders, oldest first.
 static HOLDERS: Mutex<Vec<(Device, Weak<dyn Holder>)>> = Mutex::new(Vec::new());
 
 thread_local!(static IS_FORBIDDEN: Cell<bool> = const { Cell::new(false) });
@@ -44,7 +45,7 @@ pub struct NoGiveBack {
 }
 
 impl NoGiveBack {
-    /// Lasts until dropped.
+    /// Forbids giving back on this thread until the result is dropped.
     pub fn enter() -> Self {
         Self { was_forbidden: IS_FORBIDDEN.replace(true), _not_send: PhantomData }
     }
@@ -56,8 +57,11 @@ impl Drop for NoGiveBack {
     }
 }
 
-/// Runs `attempt`. If that is out of memory and idle memory could cover `needed` bytes, which is 0
-/// if unknown, the device's holders give theirs back, which may block, and it runs once more.
+/// Runs `attempt`. If it runs out of memory, has the device's holders give back their idle memory,
+/// which may block, and runs it once more.
+///
+/// `needed` is how many bytes the attempt wants, or 0 if that is unknown. There is no second
+/// attempt if the idle memory could not cover that.
 ///
 /// Nothing is given back while `stream` or one of the device's streams is being captured, or under
 /// [`NoGiveBack`]. Then the error names the idle bytes.
@@ -71,7 +75,8 @@ pub fn retry_with_idle_memory<T>(
     attempt().or_else(|error| make_room(device, stream, needed, error).and_then(|()| attempt()))
 }
 
-/// The middle of [`retry_with_idle_memory`]: gives `error` back unless another attempt could work.
+/// The step between the two attempts of [`retry_with_idle_memory`]. It has idle memory given back,
+/// or returns `error` if a second attempt could not succeed.
 #[cold]
 pub fn make_room(
     device: &Device,
@@ -107,7 +112,7 @@ pub fn make_room(
     Err(error.context(format!("the {mebibytes:.1} MiB that lie idle on {device} {obstacle}")))
 }
 
-/// Also if the driver cannot tell.
+/// Whether `stream` is being captured. If the driver cannot tell, it is taken to be.
 fn is_captured(stream: &Stream) -> bool {
     let captured = DeviceGuard::new(&stream.device()).and_then(|_current| {
         // SAFETY: the stream is borrowed, so it is alive, and its device is current.

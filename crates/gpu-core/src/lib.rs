@@ -14,6 +14,8 @@ mod event_future;
 mod fp8;
 mod graph;
 mod guard;
+#[cfg(any(doc, doctest))]
+pub mod guide;
 mod host_copy;
 mod idle;
 mod launch;

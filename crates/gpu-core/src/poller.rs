@@ -15,20 +15,20 @@ const IDLE_BEFORE_EXIT: Duration = Duration::from_secs(1);
 
 /// Something to be done once some work has ended.
 pub trait Job: Send + Sized {
-    /// Does it if the time has come, and otherwise gives it back.
+    /// Runs the job if its work has ended. Otherwise returns it, to be polled again.
     fn poll(self) -> Option<Self>;
 }
 
 /// How often a job is polled. The older it is, the less often.
 #[derive(Clone, Copy, Debug)]
 pub struct Pace {
-    /// For this long it is polled with no pause, since a sleep would overshoot.
+    /// A job younger than this is polled with no pause, since a sleep would overshoot.
     pub spin: Duration,
-    /// From then on, the pause is this, plus its age over `age_divisor`.
+    /// After `spin`, the pause is this plus the job's age divided by `age_divisor`.
     pub shortest_pause: Duration,
-    /// See `shortest_pause`.
+    /// How slowly the pause grows with the job's age.
     pub age_divisor: u32,
-    /// No pause is longer, but for `pause_per_job`.
+    /// The longest pause, unless `pause_per_job` asks for more.
     pub longest_pause: Duration,
     /// A pause is at least this for each job that waits, which bounds the thread's share of a core.
     pub pause_per_job: Duration,
@@ -53,13 +53,13 @@ pub struct Poller<J> {
 }
 
 struct Inbox<J> {
-    /// Each with the time when it came.
+    /// The new jobs, each with the time when it was added.
     jobs: Vec<(Instant, J)>,
     is_running: bool,
 }
 
 impl<J: Job> Poller<J> {
-    /// Its thread gets this name, and starts with the first job.
+    /// A poller whose thread has this name, and starts when the first job is added.
     pub fn new(name: &'static str, pace: Pace) -> Self {
         let inbox = Mutex::new(Inbox { jobs: Vec::new(), is_running: false });
         Self { name, pace, inbox, arrived: Condvar::new() }
@@ -81,7 +81,7 @@ impl<J: Job> Poller<J> {
     fn run_until_idle(&self) {
         // Linux may otherwise prolong each pause by 50 µs. A refusal costs only that.
         let _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
-        // By the time when each is due, and a number that tells those of one time apart.
+        // Keyed by when each job is due, and by a number that separates jobs due at the same time.
         let (mut waiting, mut numbers) = (BTreeMap::<(Instant, u64), _>::new(), 0..);
         let mut last_busy = Instant::now();
         loop {

@@ -5,13 +5,22 @@ use std::str::FromStr;
 
 use crate::{Error, fail};
 
-/// Names a GPU whatever `CUDA_VISIBLE_DEVICES` is. It prints and parses as `nvidia-smi -L` shows it.
+/// The UUID of a GPU, which is the same in every process whatever `CUDA_VISIBLE_DEVICES` is.
+///
+/// It prints and parses as `nvidia-smi -L` shows it.
+///
+/// ```
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// let text = device.uuid().to_string(); // GPU-xxxxxxxx-xxxx-…, to send to another process
+/// assert_eq!(gpu_core::Device::from_uuid(text.parse()?)?, device);
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[cfg_attr(test, derive(Default))]
 pub struct Uuid([u8; 16]);
 
 impl Uuid {
-    /// From the bytes of a `CUuuid`.
+    /// Makes one from the bytes of a `CUuuid`.
     pub const fn from_bytes(bytes: [u8; 16]) -> Self {
         Self(bytes)
     }

@@ -1,8 +1,8 @@
 //! Every driver function that the crates call. A missing one is a [`Failure`], not a panic.
 //!
-//! Each is bound to the symbol that has its CUDA 12.0 signature; the driver keeps those for good.
-//! Each line of the table is also a test against cudarc's bindings. Enums and flags are families
-//! of `constants.rs`, except flags that are always 0, which are named `no_flags`.
+//! Each is bound to the symbol that has its CUDA 12.0 signature, which later drivers keep. Each
+//! line of the table is also a test against cudarc's bindings. Enums and flags have types from
+//! `constants.rs`, except flags that are always 0, which are named `no_flags`.
 #![allow(non_snake_case, clippy::too_many_arguments)]
 
 use std::ffi::{c_char, c_void};

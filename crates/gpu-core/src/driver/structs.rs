@@ -14,7 +14,7 @@ pub struct Handle(pub *mut c_void);
 
 // SAFETY: a handle is only a name, which the driver accepts from every thread.
 unsafe impl Send for Handle {}
-// SAFETY: as for `Send`.
+// SAFETY: a handle is only a name, so reading it from several threads touches nothing.
 unsafe impl Sync for Handle {}
 
 impl Handle {

@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 
 use crate::{DeviceMemory, DeviceMemoryMut, DevicePtr, Result, Submission};
 
-/// The arguments of a launch: one of these, or a tuple of up to 16. Tuples may be nested.
+/// The arguments of [`Kernel::launch`](crate::Kernel::launch): one value from this table, or a
+/// tuple of up to 16. Nest tuples to pass more.
 ///
 /// | Argument | The kernel gets |
 /// |---|---|
@@ -23,11 +24,36 @@ pub trait KernelArgs<'a>: sealed::Append<'a> {}
 
 impl<'a, T: sealed::Append<'a>> KernelArgs<'a> for T {}
 
-/// Passes a `#[repr(C)]` struct or an array by value.
+/// A kernel argument that passes a `#[repr(C)]` struct or an array by value.
+///
+/// The type must be [`bytemuck::NoUninit`], so write out any padding as fields.
+///
+/// ```
+/// use gpu_core::{ByValue, Grid, Module};
+///
+/// #[derive(Clone, Copy, bytemuck::NoUninit)]
+/// #[repr(C)]
+/// struct Shape {
+///     rows: u32,
+///     columns: u32,
+/// }
+///
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// # let ptx = ".version 7.0\n.target sm_50\n.address_size 64\n\
+/// #     .visible .entry tile(.param .align 4 .b8 shape[8]) { ret; }";
+/// // extern "C" __global__ void tile(Shape shape)
+/// let tile = Module::load(&device, ptx)?.kernel("tile")?;
+/// assert!(tile.parameter_sizes().is_none_or(|sizes| sizes == [size_of::<Shape>()]));
+/// // SAFETY: the kernel takes one `Shape`, and touches no memory.
+/// unsafe { tile.launch(&stream, Grid::new(1, 32), ByValue(Shape { rows: 2, columns: 3 })) }?;
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct ByValue<T>(pub T);
 
-/// Passes bytes as one by-value parameter, such as a block that host code has laid out.
+/// A kernel argument that passes raw bytes as one by-value parameter, such as a struct that C++
+/// host code has filled in.
 #[derive(Clone, Copy, Debug)]
 pub struct ParamBytes<'a>(pub &'a [u8]);
 
@@ -115,8 +141,8 @@ macro_rules! arguments {
     )*};
 }
 
-// One copy for each type of memory. Inlined for each argument, the code would not stay in the
-// processor's cache from one launch to the next.
+// These two are not inlined, so that there is one copy for each type of memory. With a copy for
+// each argument, the code would not stay in the processor's cache from one launch to the next.
 impl<'a, M: DeviceMemory + ?Sized> Append<'a> for &'a M {
     #[inline(never)]
     fn append(self, packed: &mut Packed, submission: &mut Submission<'a>) -> Result<()> {

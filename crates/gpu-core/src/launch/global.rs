@@ -12,9 +12,24 @@ use crate::{
     Submission, fail,
 };
 
-/// A variable of a [`Module`], seen as an array of `T`.
+/// A `__device__` or `__constant__` variable of a [`Module`], seen as an array of `T`.
 ///
 /// Any kernel of the module may use it, so each access is ordered with all of their launches.
+///
+/// ```
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+/// # let cache = gpu_jit::Cache::builder().memory_only(true).open()?;
+/// # let compile = |source: &str| cache.compile(&gpu_jit::Program::new(source), device.arch());
+/// let cubin = compile("__device__ int limits[2] = {1, 2};")?;
+/// let module = gpu_core::Module::load(&device, cubin.image())?;
+/// let mut limits = module.global::<i32>("limits")?;
+/// assert_eq!(limits.to_host(&stream)?, [1, 2]);
+/// limits.copy_from_host(&[3, 4], &stream)?;
+/// assert_eq!(limits.to_host(&stream)?, [3, 4]);
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Global<T> {
     module: Module,
@@ -24,10 +39,11 @@ pub struct Global<T> {
 }
 
 impl Module {
-    /// The `__device__` or `__constant__` variable with this symbol name.
+    /// Looks up the `__device__` or `__constant__` variable with this symbol name.
     ///
     /// # Errors
-    /// [`NotFound`](crate::ErrorKind::NotFound), or `InvalidInput` if it is no whole number of `T`.
+    /// [`NotFound`](crate::ErrorKind::NotFound) if the module has none; `InvalidInput` if its size
+    /// is not a multiple of `T`'s.
     pub fn global<T: DeviceCopy>(&self, name: &str) -> Result<Global<T>> {
         let symbol = symbol_name(name)?;
         let _relaxed = RelaxedCapture::enter(&self.device())?;
@@ -59,7 +75,7 @@ impl<T: DeviceCopy> Global<T> {
         if values.len() != self.len {
             fail!(InvalidInput, "the global has {} elements, not {}", self.len, values.len());
         }
-        // SAFETY: the sizes are equal.
+        // SAFETY: `values` is borrowed until the copy is done, and has the global's size.
         unsafe {
             upload(bytemuck::cast_slice::<T, u8>(values), stream, |it| self.declare_write(it))
         }
@@ -68,7 +84,7 @@ impl<T: DeviceCopy> Global<T> {
     /// Reads all of its elements. Blocks until the copy is done.
     ///
     /// # Errors
-    /// `InvalidData` if the bits are no `T`; `Capturing` during a capture.
+    /// `InvalidData` if an element's bits are not a valid `T`; `Capturing` during a capture.
     pub fn to_host(&self, stream: &Stream) -> Result<Vec<T>> {
         let mut bits: Vec<T::Bits> = vec![bytemuck::Zeroable::zeroed(); self.len];
         let bytes =
@@ -95,13 +111,13 @@ unsafe impl<T: DeviceCopy> DeviceMemory for Global<T> {
     }
 
     fn declare_read<'a>(&'a self, submission: &mut Submission<'a>) -> Result<DevicePtr> {
-        // As a write, so that it follows launches, which are declared as reads.
+        // Launches are declared as reads of the module, so only a write is ordered with them.
         self.module.declare(submission, Access::Write)?;
         Ok(self.ptr)
     }
 }
 
-// SAFETY: as above; reads are declared as writes already.
+// SAFETY: the module stays loaded, and `declare_read` orders the work as a write already.
 unsafe impl<T: DeviceCopy> DeviceMemoryMut for Global<T> {
     fn declare_write<'a>(&'a mut self, submission: &mut Submission<'a>) -> Result<DevicePtr> {
         self.declare_read(submission)

@@ -3,7 +3,8 @@
 use crate::driver::types::{Handle, LaunchAttribute, LaunchConfig};
 use crate::{Result, fail};
 
-/// Sizes in x, y and z, made from a number, a pair or a triple of `u32`.
+/// The size of a grid, a block or a cluster in x, y and z. It converts from a `u32`, or a pair or
+/// triple of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dim3([u32; 3]);
 
@@ -25,11 +26,11 @@ impl From<(u32, u32, u32)> for Dim3 {
     }
 }
 
-/// How many blocks and threads a launch has, and how they work together.
+/// The shape of a launch: its blocks, threads, dynamic shared memory and clusters.
 ///
 /// ```
 /// # use gpu_core::Grid;
-/// let elementwise = Grid::covering(1_000_000);
+/// assert_eq!(Grid::covering(1000), Grid::new(4, 256));
 /// let tiled = Grid::new((64, 64), 128).shared_memory(96 << 10).cluster((2, 1));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +46,7 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// `blocks` blocks of `threads` threads. With no blocks, a launch does nothing.
+    /// A grid of `blocks` blocks, each of `threads` threads. With no blocks, a launch does nothing.
     pub fn new(blocks: impl Into<Dim3>, threads: impl Into<Dim3>) -> Self {
         Self {
             blocks: blocks.into().0.map(u64::from),
@@ -56,12 +57,14 @@ impl Grid {
         }
     }
 
-    /// Enough blocks of 256 threads, along x, for one thread per element.
+    /// A grid with a thread for each element, in blocks of 256 along x. The last block may have
+    /// threads to spare, so the kernel must check its index.
     pub fn covering(elements: usize) -> Self {
         Self { blocks: [elements.div_ceil(256) as u64, 1, 1], ..Self::new(0, 256) }
     }
 
-    /// Gives each block this much dynamic shared memory. More than 48 KiB needs no further step.
+    /// Gives each block this much dynamic shared memory. Above 48 KiB, the launch raises the
+    /// kernel's limit for you.
     pub fn shared_memory(self, bytes: usize) -> Self {
         Self { shared_bytes: bytes, ..self }
     }
@@ -71,7 +74,7 @@ impl Grid {
         Self { cluster: Some(blocks.into().0), ..self }
     }
 
-    /// Runs all blocks at once, so that they can synchronise with each other.
+    /// Makes the launch cooperative: all blocks run at once, and can synchronise with each other.
     pub fn cooperative(self) -> Self {
         Self { cooperative: true, ..self }
     }

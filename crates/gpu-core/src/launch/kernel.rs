@@ -24,7 +24,29 @@ use crate::{
 const PORTABLE_SHARED_BYTES: usize = 48 << 10;
 const PORTABLE_CLUSTER_SIZE: u32 = 8;
 
-/// A function of a [`Module`], ready to launch. Clones share it.
+/// A `__global__` function of a [`Module`], ready to launch. Clones share it.
+///
+/// Get one from [`Module::kernel`], or from gpu-jit's `Loaded::kernel`. It keeps its module loaded.
+///
+/// ```
+/// use gpu_core::{ErrorKind, Grid, Module};
+///
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// # let ptx = ".version 7.0\n.target sm_50\n.address_size 64\n\
+/// #     .visible .entry scale(.param .u64 x, .param .f32 factor, .param .u32 len) { ret; }";
+/// // extern "C" __global__ void scale(float* x, float factor, unsigned len)
+/// let scale = Module::load(&device, ptx)?.kernel("scale")?;
+/// let mut x = gpu_mem::Buffer::filled(1000, 1.0f32, &stream)?;
+/// // SAFETY: the arguments have the parameters' types, and the kernel stays below `len`.
+/// unsafe { scale.launch(&stream, Grid::covering(1000), (&mut x, 2.0f32, 1000u32)) }?;
+///
+/// # if scale.parameter_sizes().is_none() { return Ok(()) }
+/// // SAFETY: an `f64` has the wrong size, so nothing is launched.
+/// let wrong = unsafe { scale.launch(&stream, Grid::covering(1000), (&mut x, 2.0f64, 1000u32)) };
+/// assert_eq!(wrong.unwrap_err().kind(), ErrorKind::InvalidInput);
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Kernel(Arc<Inner>);
 
@@ -37,8 +59,11 @@ struct Inner {
 }
 
 impl Module {
-    /// The kernel with this symbol name: mangled, unless it is `extern "C"`. The driver may load
-    /// its code only now, and for that may wait until the device is idle.
+    /// Looks up the kernel with this symbol name, which is mangled unless the kernel is `extern
+    /// "C"`.
+    ///
+    /// The driver may load the kernel's code only now, and for that may wait until the device is
+    /// idle.
     ///
     /// # Errors
     /// [`NotFound`](crate::ErrorKind::NotFound) if the module has none.
@@ -81,7 +106,33 @@ fn attribute(function: Handle, attribute: CUfunction_attribute) -> Result<u32> {
 }
 
 impl Kernel {
-    /// Queues the kernel on `stream`, after all conflicting work on its arguments. Does not block.
+    /// Queues the kernel on `stream`, after all conflicting work on its arguments.
+    ///
+    /// Pass memory that the kernel only reads as `&memory`, and memory that it writes as `&mut
+    /// memory`. [`KernelArgs`] lists all that can be passed. This does not block, unless the device
+    /// is so full that pools must give back memory.
+    ///
+    /// ```no_run
+    /// use gpu_core::{Device, Grid};
+    /// use gpu_jit::{Cache, Program};
+    /// use gpu_mem::Buffer;
+    ///
+    /// let source = r#"extern "C" __global__ void twice(float* out, const float* in, unsigned len) {
+    ///     unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    ///     if (i < len) out[i] = 2 * in[i];
+    /// }"#;
+    /// let device = Device::new(0)?;
+    /// let artifact = Cache::open_default()?.compile(&Program::new(source), device.arch())?;
+    /// let twice = artifact.load(&device)?.kernel("twice")?;
+    ///
+    /// let stream = device.new_stream()?;
+    /// let input = Buffer::filled(1000, 1.5f32, &stream)?;
+    /// let mut output = Buffer::<f32>::zeroed(1000, &stream)?;
+    /// // SAFETY: the types are the parameters', and both buffers have `len` elements.
+    /// unsafe { twice.launch(&stream, Grid::covering(1000), (&mut output, &input, 1000u32)) }?;
+    /// assert_eq!(output.to_host(&stream)?, [3.0; 1000]);
+    /// # Ok::<(), gpu_core::Error>(())
+    /// ```
     ///
     /// # Safety
     /// The arguments have the parameters' types. The kernel stays inside its memory, writes only
@@ -89,8 +140,10 @@ impl Kernel {
     /// [capture](Stream::capture), all this holds for every launch of the graph.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the number or sizes of the arguments
-    /// are not the parameters', which drivers from CUDA 12.4 on can tell.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the grid or its shared memory is too
+    /// large, or if the arguments differ from the parameters in number or size. Only drivers from
+    /// CUDA 12.4 on can tell the latter. `WrongDevice` if the stream is of another device, or
+    /// cannot reach an argument.
     pub unsafe fn launch<'a>(
         &'a self,
         stream: &'a Stream,
@@ -108,7 +161,8 @@ impl Kernel {
             }
             let mut packed = Packed::default();
             args.append(&mut packed, submission)?;
-            // SAFETY: the memory is declared; the caller vouches for the kernel.
+            // SAFETY: `append` has declared the memory, and the caller ensures that the arguments
+            // fit the kernel and that it stays inside them.
             unsafe { self.queue(submission, &grid, &mut packed) }
         });
         launched.map_err(|error| error.context(format!("launching {}", self.name())))
@@ -132,11 +186,12 @@ impl Kernel {
         }
         self.opt_in(grid.shared_bytes, grid.cluster_size())?;
         self.0.module.declare(submission, Access::Read)?;
-        submission.follow_lenders()?;
+        submission.follow_slice_streams()?;
         let (stream, device) = (submission.stream(), self.device());
         grid.with_config(stream.handle(), |config| {
             packed.with_pointers(|parameters| {
-                // SAFETY: the module and the memory are declared; the caller vouches for the kernel.
+                // SAFETY: the module and the memory are declared, so they outlive the work. The
+                // caller ensures that the arguments fit the kernel.
                 let launch = || unsafe {
                     api::cuLaunchKernelEx(config, self.0.handle, parameters, null_mut())
                 };
@@ -225,30 +280,31 @@ impl Kernel {
         self.0.handle.0
     }
 
-    /// The size of each parameter, or `None` with a driver older than CUDA 12.4.
+    /// The size of each parameter in bytes, or `None` with a driver older than CUDA 12.4.
     pub fn parameter_sizes(&self) -> Option<&[usize]> {
         self.0.parameter_sizes.as_deref()
     }
 
-    /// Registers that each thread uses.
+    /// The number of registers that each of its threads uses.
     pub fn registers(&self) -> Result<u32> {
         let _current = DeviceGuard::new(&self.device())?;
         attribute(self.0.handle, CU_FUNC_ATTRIBUTE_NUM_REGS)
     }
 
-    /// Most threads that a block of it can have.
+    /// The most threads that one of its blocks can have.
     pub fn max_threads_per_block(&self) -> Result<u32> {
         let _current = DeviceGuard::new(&self.device())?;
         attribute(self.0.handle, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
     }
 
-    /// Most bytes that [`Grid::shared_memory`] can give it.
+    /// The most bytes that [`Grid::shared_memory`] can give it.
     pub fn max_dynamic_shared_memory(&self) -> Result<usize> {
         let per_block = self.device().attribute(Attribute::MaxSharedMemoryPerBlockOptIn)? as usize;
         Ok(per_block.saturating_sub(self.0.static_shared_bytes))
     }
 
-    /// How many such blocks one multiprocessor runs at once.
+    /// How many blocks one multiprocessor can run at once, if each has `threads` threads and
+    /// `shared_bytes` of dynamic shared memory.
     #[doc(alias = "occupancy")]
     pub fn max_active_blocks(&self, threads: u32, shared_bytes: usize) -> Result<u32> {
         let threads = i32::try_from(threads).unwrap_or(i32::MAX);
@@ -265,7 +321,8 @@ impl Kernel {
         })
     }
 
-    /// The number of threads per block that fills the device best.
+    /// The number of threads per block that gives the highest occupancy, with `shared_bytes` of
+    /// dynamic shared memory for each block.
     pub fn best_block_size(&self, shared_bytes: usize) -> Result<u32> {
         self.occupancy(shared_bytes, 1, |threads, function| {
             let no_callback = None;

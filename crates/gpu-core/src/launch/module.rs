@@ -13,17 +13,36 @@ use crate::idle::retry_with_idle_memory;
 use crate::order::{Access, Fence, SubmissionExt, Tracker};
 use crate::{Device, Error, ErrorKind, Result, Submission};
 
-/// A loaded cubin, fatbin or PTX. Clones, kernels, globals and graphs keep it loaded.
+/// Device code that is loaded on one device, from a cubin, a fatbin or PTX.
 ///
-/// Dropping the last of them blocks until its launches are done, and the driver may wait for the
-/// whole device: keep modules for as long as they are of use.
+/// To start from CUDA C++ source, use the crate gpu-jit.
+///
+/// ```
+/// use gpu_core::{ErrorKind, Module};
+///
+/// let ptx = "
+///     .version 7.0
+///     .target sm_50
+///     .address_size 64
+///     .visible .entry nothing() { ret; }";
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// let module = Module::load(&device, ptx)?;
+/// assert_eq!(module.kernel("nothing")?.name(), "nothing");
+/// assert_eq!(module.kernel("other").unwrap_err().kind(), ErrorKind::NotFound);
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
+///
+/// Its clones, kernels and globals keep it loaded, as do graphs that launch its kernels. Dropping
+/// the last of them blocks until its launches are done, and the driver may wait for the whole
+/// device. So keep a module for as long as you may need it.
 #[derive(Clone)]
 pub struct Module(Arc<Inner>);
 
 struct Inner {
     device: Device,
     handle: Handle,
-    /// Launches read the module; the host's accesses to its globals write it.
+    /// Orders uses of its globals: a launch counts as a read, and an access through `Global` as a
+    /// write.
     tracker: Tracker,
 }
 

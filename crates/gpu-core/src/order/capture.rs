@@ -33,8 +33,8 @@ pub struct Capture {
     log: Mutex<Log>,
 }
 
-/// Some of a capture's work: all that came before its first fork, and on each stream that it names,
-/// all up to an event.
+/// A position in a capture: for each stream that it names, the last event that it includes. It
+/// always includes the work before the capture's first fork.
 #[derive(Clone, Debug, Default)]
 pub struct Frontier(BTreeMap<u64, usize>);
 
@@ -42,7 +42,7 @@ pub struct Frontier(BTreeMap<u64, usize>);
 struct Point {
     event: Event,
     timeline: u64,
-    /// What its stream followed by then.
+    /// The work that its stream had waited for when it was recorded.
     followed: Arc<Frontier>,
 }
 
@@ -98,7 +98,8 @@ impl Capture {
         stream.timeline().capture().filter(|capture| capture.thread == current_thread())
     }
 
-    /// Its one value of type `T`, which it keeps until it ends.
+    /// The capture's one value of type `T`, which is made on first use and kept until the capture
+    /// ends.
     pub fn attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
         let attachments = &mut lock(&self.log).attachments;
         attachments.iter().find_map(|it| it.clone().downcast().ok()).unwrap_or_else(|| {
@@ -108,13 +109,16 @@ impl Capture {
         })
     }
 
-    /// Where the work on some memory ends, if this capture is still running and has all of it.
+    /// The end of all work on the tracker's memory. It is `None` if this capture has ended, or if
+    /// anything outside it has used the memory.
     pub fn end_of_uses(&self, tracker: &Tracker) -> Option<Frontier> {
         let (address, log) = (std::ptr::from_ref(tracker.usage()?).addr(), &mut *lock(&self.log));
         let usage = &log.memory.get(&address)?.usage;
-        // Beyond the tracker and this capture, a holder is another graph or a loan.
+        // The tracker and this capture each have a reference. A third is another graph's or a
+        // loan's.
         let mut is_used_outside = Arc::strong_count(usage) > 2;
-        // Only what came before the memory was allocated has no range.
+        // A use of `EVERYTHING` is the work from before the memory was allocated, and does not
+        // count.
         usage.lock().history.visit(&EVERYTHING, &Access::ALL, |key, _, earlier| {
             is_used_outside |= key.range() != EVERYTHING || earlier.loans > 0;
             true

@@ -59,21 +59,21 @@ impl Claim {
 /// Makes the claimant wait for a fence.
 pub(super) type Wait<'w> = &'w mut dyn FnMut(&Fence) -> Result<()>;
 
-/// The history that a claim was opened on in full.
+/// The history that a claim searched when it opened, because it had no pass and was not at home.
 enum Searched<'a> {
     Memory(&'a Usage),
     Graph(Arc<Usage>),
 }
 
-/// Who makes some claims.
+/// The stream, or the host, on whose behalf claims are made.
 pub(super) struct Claimant<'a> {
     /// `None` for the host, whose accesses are over when their claims close.
     pub timeline: Option<&'a Timeline>,
     /// Whether no code but ours runs until the claims close. Nobody can then change the context,
     /// begin a capture, or queue work on lent memory between two claims.
-    pub is_sealed: bool,
-    /// The timelines with a loan that these claims have waited for.
-    pub borrowers: SmallVec<[u64; 2]>,
+    pub is_isolated: bool,
+    /// The timelines whose loans these claims have already waited for.
+    pub awaited_loans: SmallVec<[u64; 2]>,
 }
 
 /// Open claims. Dropping it closes them.
@@ -91,7 +91,7 @@ impl<'a> Claims<'a> {
     pub(super) fn new(timeline: Option<&'a Timeline>) -> Self {
         let timeline_id = timeline.map_or(0, Timeline::id);
         Self {
-            claimant: Claimant { timeline, is_sealed: false, borrowers: SmallVec::new() },
+            claimant: Claimant { timeline, is_isolated: false, awaited_loans: SmallVec::new() },
             timeline_id,
             thread: current_thread(),
             at_home: SmallVec::new(),
@@ -110,7 +110,7 @@ impl<'a> Claims<'a> {
         self.by_pass.is_empty() && self.at_home.is_empty() && self.in_full.is_empty()
     }
 
-    /// For memory with an empty tracker, whose home is this timeline.
+    /// Opens a claim on memory whose tracker is empty and whose home is this timeline.
     #[inline]
     pub(super) fn open_at_home(
         &mut self,

@@ -3,20 +3,21 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::progress::{Checkpoint, Progress};
+use super::progress::{EpochEnd, Progress};
 use crate::driver::api;
 use crate::error::lock;
 use crate::guard::RelaxedCapture;
 use crate::{Device, Event, Result, fail};
 
-/// The end of some device work.
+/// The end of some device work, which the host or a stream can wait for.
 #[derive(Clone, Debug)]
 pub enum Fence {
-    /// There is none left.
+    /// The work is done.
     Done,
-    /// It ends at this event.
+    /// The work ends at this event.
     Event(Event),
-    /// No event could be recorded. It has ended once a later synchronisation of the device has.
+    /// No event could be recorded. The work is known to be done once a later synchronisation of the
+    /// device has returned.
     Device {
         /// Where the work runs.
         device: Device,
@@ -26,7 +27,7 @@ pub enum Fence {
 }
 
 impl Fence {
-    /// Everything queued on `device` so far.
+    /// The end of all work queued on `device` so far.
     pub fn whole(device: Device) -> Self {
         Self::Device { device, begun: device.0.sync.begun.load(Ordering::SeqCst) }
     }
@@ -90,13 +91,13 @@ impl DeviceSync {
         }
         let number = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
         let timelines = self.live_timelines();
-        let ends: Vec<_> = timelines.iter().map(Progress::checkpoint).collect();
+        let ends: Vec<_> = timelines.iter().map(Progress::end_epoch).collect();
         // SAFETY: the device is current.
         let result = unsafe { api::cuCtxSynchronize() };
         lock(&self.running).synchronisations -= 1;
         result?;
         self.ended.fetch_max(number, Ordering::SeqCst);
-        ends.iter().for_each(Checkpoint::reached);
+        ends.iter().for_each(EpochEnd::reached);
         Ok(())
     }
 
@@ -122,7 +123,7 @@ impl DeviceSync {
         lock(&self.running).captures > 0
     }
 
-    /// Waits for synchronisations in progress, which would ruin the capture.
+    /// Notes a capture, and waits for the synchronisations in progress, which would ruin it.
     pub(crate) fn capture_begins(&self) {
         lock(&self.running).captures += 1;
         while lock(&self.running).synchronisations > 0 {

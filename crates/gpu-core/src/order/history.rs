@@ -21,7 +21,7 @@ pub(super) struct Use {
     pub timeline: Timeline,
     epoch: u64,
     mark: Option<Mark>,
-    /// While there are any, the use has not ended.
+    /// How many loans it stands for. While there are any, the use has not ended.
     pub loans: usize,
     pub pass: Option<Arc<Pass>>,
 }
@@ -33,13 +33,13 @@ impl Use {
         if self.loans > 0 { self.timeline.now() } else { self.epoch_apart_from_loans() }
     }
 
-    /// The epoch of the work that we know of.
+    /// The epoch of the work that we queued ourselves, leaving out what a loan may have added.
     #[inline]
     pub(super) fn epoch_apart_from_loans(&self) -> u64 {
         self.pass.as_ref().map_or(self.epoch, |pass| self.epoch.max(pass.epoch()))
     }
 
-    /// Whether it is finished, and no more work can come under it.
+    /// Whether its work is finished, and no loan or pass can add more.
     pub(super) fn is_over(&self) -> bool {
         let last = if self.loans > 0 { u64::MAX } else { self.epoch };
         self.pass.is_none() && self.timeline.has_finished(last)
@@ -50,11 +50,12 @@ impl Use {
         self.mark_from(false)
     }
 
-    /// As [`mark`](Self::mark). A sealed submission on its own stream has less to check.
-    pub(super) fn mark_from(&mut self, is_sealed: bool) -> &Mark {
+    /// As [`mark`](Self::mark). `is_isolated` says that the caller is an isolated submission on this
+    /// use's stream, which spares some checks.
+    pub(super) fn mark_from(&mut self, is_isolated: bool) -> &Mark {
         let epoch = self.epoch();
         self.mark.take_if(|mark| mark.epoch < epoch || !mark.fence.is_awaitable());
-        self.mark.get_or_insert_with(|| self.timeline.mark(epoch, is_sealed))
+        self.mark.get_or_insert_with(|| self.timeline.mark(epoch, is_isolated))
     }
 
     /// The end of its work, if an event was recorded for it.
@@ -62,7 +63,7 @@ impl Use {
         self.mark.as_ref().filter(|mark| mark.epoch >= self.epoch() && mark.fence.is_awaitable())
     }
 
-    /// Takes its pass back, or gives the thread that is queueing work under it.
+    /// Recalls its pass, if it has one. The error is the thread that is using the pass now.
     pub(super) fn recall_pass(&mut self) -> Result<(), u64> {
         if let Some(pass) = &self.pass {
             self.epoch = self.epoch.max(pass.recall()?);

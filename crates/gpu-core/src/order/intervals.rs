@@ -42,7 +42,8 @@ impl Key {
     }
 }
 
-/// A search costs the logarithm of their number, plus what it finds.
+/// A map from ranges that may overlap. A search takes logarithmic time, plus time for what it
+/// finds.
 #[derive(Debug)]
 pub(super) struct Intervals<T> {
     recent: Vec<(Key, T)>,

@@ -9,10 +9,10 @@ use super::{Access, Timeline, Tracker};
 use crate::Stream;
 use crate::stream::StreamExt;
 
-/// While it lives, another library may queue work on a range of memory, on one stream.
+/// Another library's use of a range of memory, on one stream. It lasts until this is dropped.
 ///
-/// Each launch, copy or replay that conflicts with it follows what that stream has queued by then.
-/// After it, they and the memory's reuse follow what was queued when it was dropped.
+/// Meanwhile, each conflicting launch, copy or replay waits for all that the stream has queued by
+/// then. Afterwards they, and the memory's reuse, wait for what it had queued at the drop.
 #[derive(Debug)]
 pub struct Loan {
     usage: Arc<Usage>,

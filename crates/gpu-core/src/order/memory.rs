@@ -4,25 +4,27 @@ use std::fmt;
 
 use crate::{Device, Result, Submission};
 
-/// An address that a device can use. It owns nothing and orders nothing.
+/// A raw device address, a `CUdeviceptr`.
+///
+/// It keeps no memory alive, and work that uses it is not ordered with other uses of that memory.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(transparent)]
 pub struct DevicePtr(u64);
 
 impl DevicePtr {
-    /// From a `CUdeviceptr`.
+    /// Wraps a `CUdeviceptr`.
     #[inline]
     pub const fn new(address: u64) -> Self {
         Self(address)
     }
 
-    /// As a `CUdeviceptr`.
+    /// The address as a `CUdeviceptr`.
     #[inline]
     pub const fn address(self) -> u64 {
         self.0
     }
 
-    /// As a pointer, for C libraries. The host cannot dereference device memory.
+    /// The address as a pointer, for C libraries. The host cannot dereference device memory.
     pub const fn as_ptr<T>(self) -> *mut T {
         self.0 as *mut T
     }
@@ -34,9 +36,39 @@ impl fmt::Debug for DevicePtr {
     }
 }
 
-/// Memory that device work can read. `&memory` is a kernel argument.
+/// Memory that device work can read. A reference to it is a kernel argument.
 ///
-/// To implement it for a type of your own, forward to the buffer or allocation inside.
+/// gpu-mem's buffers and slices implement it. For a type of your own, forward to the buffer or
+/// allocation inside:
+///
+/// ```
+/// use gpu_core::{Device, DeviceMemory, DevicePtr, Result, Submission};
+/// use gpu_mem::Buffer;
+///
+/// struct Weights(Buffer<f32>);
+///
+/// // SAFETY: every method forwards to the buffer.
+/// unsafe impl DeviceMemory for Weights {
+///     fn resident_on(&self) -> Option<Device> {
+///         self.0.resident_on()
+///     }
+///     fn span_in_bytes(&self) -> usize {
+///         self.0.span_in_bytes()
+///     }
+///     fn declare_read<'a>(&'a self, submission: &mut Submission<'a>) -> Result<DevicePtr> {
+///         submission.read(&self.0)
+///     }
+///     fn needs_current_device(&self) -> bool {
+///         false
+///     }
+/// }
+///
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let weights = Weights(Buffer::zeroed(4, &stream)?);
+/// assert_eq!(stream.submit(|submission| submission.read(&weights))?, weights.0.ptr());
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
 ///
 /// # Safety
 /// After `declare_read`, the address is valid for `span_in_bytes` bytes until the submission's
@@ -46,21 +78,22 @@ pub unsafe trait DeviceMemory {
     /// The device that holds it, or `None` if every device can reach it.
     fn resident_on(&self) -> Option<Device>;
 
-    /// How many bytes from its address on belong to it, with any gaps between its elements.
+    /// The number of bytes from its address to its end, including any gaps between its elements.
     fn span_in_bytes(&self) -> usize;
 
     /// Notes that the submission reads it. Callers use [`Submission::read`].
     fn declare_read<'a>(&'a self, submission: &mut Submission<'a>) -> Result<DevicePtr>;
 
-    /// Whether declaring it needs the stream's device to be current, which costs a launch up to
-    /// 1 µs. Give `false` if `declare_read` and `declare_write` only forward to other memory.
+    /// Whether `declare_read` and `declare_write` need the stream's device to be current.
+    ///
+    /// Return `false` if they only forward to other memory, which makes launches faster.
     #[inline]
     fn needs_current_device(&self) -> bool {
         true
     }
 }
 
-/// Memory that device work can write. `&mut memory` is a kernel argument.
+/// Memory that device work can write. A mutable reference to it is a kernel argument.
 ///
 /// # Safety
 /// As for [`DeviceMemory`], and the submission's work follows all earlier reads too, and all

@@ -24,9 +24,10 @@
 //!
 //! **Loans.** Another library queues work without telling us. While it has a range, that is a
 //! [`Loan`]: a use that has not ended, so each conflicting claim waits for all that its stream has
-//! queued by then. A cudarc slice has no tracker, and its owner can be told nothing later, so both
-//! sides of its loan are settled in the submission that uses it. In a launch no other library runs
-//! between the claims, so it is *sealed*, and waits once for all loans to one stream.
+//! queued by then. A cudarc slice has no tracker, so the submission that uses it makes our stream
+//! wait for the slice's stream before the work, and that stream wait for ours after it. A
+//! submission in which no other library can run, such as a launch, is *isolated*: it waits only once
+//! for all loans to one stream.
 //!
 //! **Graphs.** A graph gets a history of its own, as if it were one byte of memory. A replay
 //! writes that byte. Whatever conflicts with the graph reads it: a direct use or a loan of its
@@ -71,7 +72,7 @@ pub(crate) use fence::DeviceSync;
 pub use fence::Fence;
 pub use loan::Loan;
 pub use memory::{DeviceMemory, DeviceMemoryMut, DevicePtr};
-pub(crate) use progress::Checkpoint;
+pub(crate) use progress::EpochEnd;
 pub(crate) use replay::Replays;
 pub use submission::{Submission, SubmissionExt, submit_lightly};
 pub use timeline::{MAX_TIMELINES, Timeline};

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use super::claims::{Access, Claim};
 use crate::sync::{AtomicBool, AtomicU64};
 
-// The values of `holder` that are no thread.
+// The values of `taken_by` that are not a thread's number.
 const FREE: u64 = 0;
 const RECALLED: u64 = u64::MAX;
 
@@ -22,16 +22,17 @@ const RECALLED: u64 = u64::MAX;
 pub(super) struct Passes([OnceLock<Arc<Pass>>; 4]);
 
 pub(super) struct Pass {
-    /// Of its claim, or 0 once it has been recalled.
+    /// The hash of its claim, or 0 once it has been recalled.
     hash: AtomicU64,
     below: Passes,
     own: OwnLine,
 }
 
-/// What the holder writes, apart from what other threads read on their way through the tree.
+/// The fields that the pass's thread writes. They have a cache line of their own, apart from the
+/// fields that other threads read as they search the tree.
 #[repr(align(128))]
 struct OwnLine {
-    holder: AtomicU64,
+    taken_by: AtomicU64,
     epoch: AtomicU64,
     is_valid: AtomicBool,
     claim: [AtomicU64; 5],
@@ -69,14 +70,14 @@ impl Passes {
             pass = pass.below.branch(&mut path).get()?;
         }
         let own = &pass.own;
-        own.holder.compare_exchange(FREE, claim.key.thread, Acquire, Relaxed).ok()?;
+        own.taken_by.compare_exchange(FREE, claim.key.thread, Acquire, Relaxed).ok()?;
         // The node may have gone to another claim since its hash was read.
         if own.is_valid.load(Relaxed)
             && own.claim.iter().zip(words).all(|(it, word)| it.load(Relaxed) == word)
         {
             return Some(pass);
         }
-        own.holder.store(FREE, Release);
+        own.taken_by.store(FREE, Release);
         None
     }
 
@@ -95,7 +96,7 @@ impl Passes {
         pass.own.claim.iter().zip(words).for_each(|(field, word)| field.store(word, Relaxed));
         pass.own.epoch.store(0, Relaxed);
         pass.own.is_valid.store(true, Relaxed);
-        pass.own.holder.store(FREE, Release);
+        pass.own.taken_by.store(FREE, Release);
         pass.hash.store(hash, Relaxed);
         pass.clone()
     }
@@ -105,7 +106,7 @@ impl Pass {
     fn recalled() -> Arc<Self> {
         let zero = || AtomicU64::new(0);
         let own = OwnLine {
-            holder: AtomicU64::new(RECALLED),
+            taken_by: AtomicU64::new(RECALLED),
             epoch: zero(),
             is_valid: AtomicBool::new(false),
             claim: std::array::from_fn(|_| zero()),
@@ -119,7 +120,7 @@ impl Pass {
         self.own.is_valid.load(Relaxed)
     }
 
-    /// What its holder has claimed.
+    /// The range and the access that it allows.
     pub(super) fn claimed(&self) -> (Range<usize>, Access) {
         let [start, end, _, _, access] =
             self.own.claim.each_ref().map(|it| it.load(Relaxed) as usize);
@@ -130,7 +131,7 @@ impl Pass {
     #[inline]
     pub(super) fn give_back(&self, epoch: u64) {
         self.own.epoch.store(epoch, Release);
-        self.own.holder.store(FREE, Release);
+        self.own.taken_by.store(FREE, Release);
     }
 
     /// The epoch in which it was last used.
@@ -138,11 +139,11 @@ impl Pass {
         self.own.epoch.load(Acquire)
     }
 
-    /// Ends it and gives its last epoch, or else the thread that holds it. Either way it cannot be
-    /// used again. The caller holds the history's lock.
+    /// Ends the pass and returns its last epoch. The error is the thread that is using it now.
+    /// Either way it cannot be taken again. The caller holds the history's lock.
     pub(super) fn recall(&self) -> Result<u64, u64> {
         self.own.is_valid.store(false, Relaxed);
-        self.own.holder.compare_exchange(FREE, RECALLED, Acquire, Relaxed)?;
+        self.own.taken_by.compare_exchange(FREE, RECALLED, Acquire, Relaxed)?;
         self.hash.store(0, Relaxed);
         Ok(self.epoch())
     }

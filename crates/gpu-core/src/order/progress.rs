@@ -21,7 +21,8 @@ impl Progress {
     /// The epoch of work that has just been queued.
     #[inline]
     pub(super) fn now(&self) -> u64 {
-        // A write, so that whoever ends this epoch comes after that work.
+        // This is a write and not a load, so that whoever ends this epoch is ordered after the
+        // work.
         self.current.fetch_add(0, Ordering::AcqRel)
     }
 
@@ -31,12 +32,12 @@ impl Progress {
     }
 
     /// Ends the current epoch, before the host waits or an event is recorded.
-    pub(super) fn checkpoint(self: &Arc<Self>) -> Checkpoint {
-        self.checkpoint_at(self.advance())
+    pub(super) fn end_epoch(self: &Arc<Self>) -> EpochEnd {
+        self.end_of(self.advance())
     }
 
-    pub(super) fn checkpoint_at(self: &Arc<Self>, epoch: u64) -> Checkpoint {
-        Checkpoint { progress: self.clone(), epoch }
+    pub(super) fn end_of(self: &Arc<Self>, epoch: u64) -> EpochEnd {
+        EpochEnd { progress: self.clone(), epoch }
     }
 
     #[inline]
@@ -45,14 +46,14 @@ impl Progress {
     }
 }
 
-/// The end of an epoch.
+/// The end of one epoch of a timeline. Whoever sees the work up to there finish reports it here.
 #[derive(Debug)]
-pub(crate) struct Checkpoint {
+pub(crate) struct EpochEnd {
     progress: Arc<Progress>,
     pub(crate) epoch: u64,
 }
 
-impl Checkpoint {
+impl EpochEnd {
     /// Notes that the work up to here has been seen to finish.
     pub(crate) fn reached(&self) {
         self.progress.finished.fetch_max(self.epoch, Ordering::AcqRel);

@@ -13,7 +13,8 @@ use crate::{Result, fail};
 /// The one byte that stands for a graph in its own history.
 pub(super) const WHOLE_GRAPH: Range<usize> = 0..1;
 
-/// The ranges of one memory that a capture has used. Each counts as a graph's while its `Arc` lives.
+/// The ranges of one piece of memory that a capture has used. The memory counts each range as held
+/// by a graph for as long as its `Arc` lives.
 pub(super) struct Captured {
     pub usage: Arc<Usage>,
     pub ranges: BTreeMap<(usize, usize), (HeldRange, Access)>,
@@ -21,7 +22,7 @@ pub(super) struct Captured {
 
 type HeldRange = Arc<Range<usize>>;
 
-/// What a graph reads and writes of one memory, as sorted ranges that do not touch.
+/// What a graph reads and writes of one piece of memory, as sorted ranges that do not touch.
 struct Footprint {
     /// The number of the graph's capture.
     capture: u64,
@@ -69,7 +70,7 @@ impl Footprint {
     }
 }
 
-/// What one memory knows of the graphs that use it.
+/// What one piece of memory knows of the graphs that use it.
 #[derive(Default)]
 pub(super) struct Graphs {
     held: Vec<Weak<Range<usize>>>,
@@ -141,8 +142,8 @@ pub(crate) struct Replays {
     capture: u64,
     own: Arc<Usage>,
     memory: Vec<(Captured, Arc<Footprint>)>,
-    /// How many of `memory` have the graph's footprint. The first launch sees to that, since it may
-    /// have to wait for other threads.
+    /// How many entries of `memory` have been given the graph's footprint. That happens at the
+    /// first launch and not at the capture, since it may have to wait for other threads.
     attached: usize,
     /// What a replay claims: its own history, and those of the graphs that conflict with it and
     /// came to the memory first. Later graphs claim this one's in the same way. All claim in the
@@ -163,7 +164,8 @@ impl Replays {
         Self { capture, own, memory, attached: 0, claimed, has_run: false }
     }
 
-    /// Tells the memory of the graph, unless that has been done. `claims` are those of the launch.
+    /// Gives each piece of memory the graph's footprint, unless that has been done. `claims` are
+    /// those of the launch.
     #[inline]
     pub(super) fn attach(&mut self, claims: &Claims<'_>) -> Result<()> {
         while self.attached < self.memory.len() {

@@ -14,14 +14,17 @@ use crate::{
     Device, DeviceGuard, DeviceMemory, DeviceMemoryMut, DevicePtr, Event, Result, Stream, fail,
 };
 
-/// Work being queued on a stream, inside [`Stream::submit`].
+/// The scope in which work is queued, inside [`Stream::submit`].
+///
+/// Tell it which memory the work [reads](Self::read) and [writes](Self::write), and it gives you
+/// the addresses. They are valid for work that you queue on its stream before `submit` returns.
 pub struct Submission<'a> {
     stream: &'a Stream,
     mode: Mode,
     claims: Claims<'a>,
     #[cfg(feature = "cudarc")]
-    pub(crate) lenders: crate::cudarc::Lenders,
-    /// This also keeps it on the thread that began it, whose claims it has.
+    pub(crate) slice_streams: crate::cudarc::SliceStreams,
+    /// A guard is not `Send`, so this also keeps the submission on the thread that made its claims.
     current: Option<DeviceGuard>,
 }
 
@@ -34,27 +37,33 @@ enum Mode {
 }
 
 impl Stream {
-    /// Lends out raw pointers, to queue work through a C library or the driver.
+    /// Gives `queue` the raw addresses of memory, to queue work through a C library or the driver.
     ///
-    /// Inside `queue` the stream's device is current. Work queued there, on this stream, is
+    /// Inside `queue` the stream's device is current. Work that you queue there, on this stream, is
     /// ordered with every other use of the memory, exactly as a launch is. Does not block.
     ///
-    /// ```no_run
-    /// # use gpu_core::*;
-    /// unsafe extern "C" {
-    ///     fn negate(input: *const f32, output: *mut f32, stream: RawStream) -> u32;
-    /// }
-    /// # fn f(stream: &Stream, input: &impl DeviceMemory, output: &mut impl DeviceMemoryMut) -> Result<()> {
+    /// ```
+    /// use gpu_core::check;
+    /// use gpu_mem::Buffer;
+    ///
+    /// # use cudarc::driver::sys::cuMemcpyDtoDAsync_v2 as cuMemcpyDtoDAsync;
+    /// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+    /// let (stream, other) = (device.new_stream()?, device.new_stream()?);
+    /// let (input, mut output) = (Buffer::filled(4, 7u8, &other)?, Buffer::<u8>::zeroed(4, &other)?);
     /// stream.submit(|submission| {
-    ///     let (input, output) = (submission.read(input)?, submission.write(output)?);
-    ///     check("negate", unsafe { negate(input.as_ptr(), output.as_ptr(), stream.as_raw()) })
-    /// })
-    /// # }
+    ///     let from = submission.read(&input)?.address();
+    ///     let to = submission.write(&mut output)?.address();
+    ///     // SAFETY: both have 4 bytes, and the copy is on the submission's stream.
+    ///     let code = unsafe { cuMemcpyDtoDAsync(to, from, 4, stream.as_raw().cast()) };
+    ///     check("cuMemcpyDtoDAsync", code as u32)
+    /// })?;
+    /// assert_eq!(output.to_host(&other)?, [7; 4]);
+    /// # Ok::<(), gpu_core::Error>(())
     /// ```
     ///
     /// # Errors
-    /// `Busy` if another thread queues conflicting work on the same shared memory for 2 seconds;
-    /// `WrongDevice`; `WrongThread`.
+    /// `WrongThread` for another thread's default stream; `Capturing` if another thread is
+    /// capturing this stream; and any error from `queue`.
     pub fn submit<'a, T>(
         &'a self,
         queue: impl FnOnce(&mut Submission<'a>) -> Result<T>,
@@ -63,7 +72,7 @@ impl Stream {
         self.submit_while_current(queue)
     }
 
-    /// As [`submit`](Self::submit), for a caller that has seen to the context.
+    /// As [`submit`](Self::submit), but the caller takes care of the current context.
     #[inline]
     pub(crate) fn submit_while_current<'a, T>(
         &'a self,
@@ -76,7 +85,7 @@ impl Stream {
             mode: Mode::Direct,
             claims: Claims::new(Some(self.timeline())),
             #[cfg(feature = "cudarc")]
-            lenders: Default::default(),
+            slice_streams: Default::default(),
             current: None,
         };
         // SAFETY: the stream lives as long as `self`.
@@ -91,8 +100,8 @@ impl Stream {
 /// As [`Stream::submit`], for a `queue` that changes no context, and makes its driver calls through
 /// [`or_with_context`]. There may be no current context inside.
 ///
-/// The submission is *sealed*: it counts on no other library being called until it ends. Memory of
-/// a user's own type breaks the seal.
+/// The submission is *isolated*: it assumes that no other library is called until it ends. Declaring
+/// memory that [needs a current device](DeviceMemory::needs_current_device) ends that.
 #[inline]
 pub fn submit_lightly<'a, T>(
     stream: &'a Stream,
@@ -100,7 +109,7 @@ pub fn submit_lightly<'a, T>(
 ) -> Result<T> {
     let _current = DeviceGuard::unless_implied(&stream.device(), stream.handle())?;
     stream.submit_while_current(|submission| {
-        submission.claims.claimant.is_sealed = !submission.is_capturing();
+        submission.claims.claimant.is_isolated = !submission.is_capturing();
         queue(submission)
     })
 }
@@ -118,17 +127,20 @@ impl<'a> Submission<'a> {
         !matches!(self.mode, Mode::Direct)
     }
 
-    /// The address of memory that the work only reads.
+    /// Declares that the work only reads `memory`, and returns its address. The stream waits for
+    /// earlier writes to it.
     ///
     /// # Errors
-    /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if the stream's device cannot reach it.
+    /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if the stream's device cannot reach it;
+    /// `Busy` if another thread is still queueing conflicting work on it after 2 seconds.
     #[inline]
     pub fn read(&mut self, memory: &'a (impl DeviceMemory + ?Sized)) -> Result<DevicePtr> {
         self.prepare_for(memory)?;
         memory.declare_read(self)
     }
 
-    /// The address of memory that the work writes, and may read.
+    /// Declares that the work writes `memory` and may read it, and returns its address. The stream
+    /// waits for earlier reads and writes of it.
     ///
     /// # Errors
     /// As for [`read`](Self::read).
@@ -141,38 +153,38 @@ impl<'a> Submission<'a> {
     #[inline]
     fn prepare_for(&mut self, memory: &(impl DeviceMemory + ?Sized)) -> Result<()> {
         if memory.needs_current_device() {
-            self.unseal()?;
+            self.end_isolation()?;
         }
         self.check_reach(memory)
     }
 
     /// Whether no code but ours runs until it ends.
     #[inline]
-    pub(crate) fn is_sealed(&self) -> bool {
-        self.claims.claimant.is_sealed
+    pub(crate) fn is_isolated(&self) -> bool {
+        self.claims.claimant.is_isolated
     }
 
-    /// Makes it fit for other code to run inside, as in [`Stream::submit`].
-    fn unseal(&mut self) -> Result<()> {
-        if self.current.is_none() && self.is_sealed() {
+    /// Lets other libraries' code run inside it from now on, as in [`Stream::submit`].
+    fn end_isolation(&mut self) -> Result<()> {
+        if self.current.is_none() && self.is_isolated() {
             self.current = Some(DeviceGuard::new(&self.stream.device())?);
         }
-        self.claims.claimant.is_sealed = false;
-        self.follow_lenders()
+        self.claims.claimant.is_isolated = false;
+        self.follow_slice_streams()
     }
 
-    /// Waits for the streams of cudarc's slices, which a sealed submission does once for them all.
+    /// Waits for the streams of cudarc's slices, which an isolated submission does once for them all.
     #[inline]
-    pub(crate) fn follow_lenders(&mut self) -> Result<()> {
+    pub(crate) fn follow_slice_streams(&mut self) -> Result<()> {
         #[cfg(feature = "cudarc")]
-        self.lenders.follow(self.stream)?;
+        self.slice_streams.follow(self.stream)?;
         Ok(())
     }
 
     fn waiter(&self) -> impl FnMut(&Fence) -> Result<()> + use<'a> {
-        let (stream, is_capturing, is_sealed) =
-            (self.stream, self.is_capturing(), self.is_sealed());
-        move |fence| wait(stream, is_capturing, is_sealed, fence)
+        let (stream, is_capturing, is_isolated) =
+            (self.stream, self.is_capturing(), self.is_isolated());
+        move |fence| wait(stream, is_capturing, is_isolated, fence)
     }
 
     #[cold]
@@ -255,13 +267,13 @@ impl<'a> Submission<'a> {
 
 /// Makes `stream` wait for `fence`, without blocking.
 #[inline]
-fn wait(stream: &Stream, is_capturing: bool, is_sealed: bool, fence: &Fence) -> Result<()> {
+fn wait(stream: &Stream, is_capturing: bool, is_isolated: bool, fence: &Fence) -> Result<()> {
     match fence {
         _ if fence.seen_done() => Ok(()),
         Fence::Event(event) if !is_capturing => {
             let (device, handle) = (stream.device(), stream.handle());
             let _current =
-                if is_sealed { None } else { DeviceGuard::unless_implied(&device, handle)? };
+                if is_isolated { None } else { DeviceGuard::unless_implied(&device, handle)? };
             // SAFETY: the stream and the event are alive.
             or_with_context(&device, || unsafe {
                 api::cuStreamWaitEvent(handle, Handle(event.as_raw()), 0)
@@ -287,11 +299,11 @@ fn refuse_unless_done(fence: &Fence) -> Result<()> {
 }
 
 #[cold]
-fn check_peer(user: Device, holder: Device) -> Result<()> {
-    if !user.has_peer_access(&holder) {
+fn check_peer(user: Device, owner: Device) -> Result<()> {
+    if !user.has_peer_access(&owner) {
         fail!(
             WrongDevice,
-            "the memory is on {holder} and the stream on {user}; copy it, or enable peer access"
+            "the memory is on {owner} and the stream on {user}; copy it, or enable peer access"
         );
     }
     Ok(())
@@ -305,7 +317,7 @@ impl Drop for Submission<'_> {
             _ => self.close_claims(),
         }
         #[cfg(feature = "cudarc")]
-        self.lenders.settle(self.stream);
+        self.slice_streams.settle(self.stream);
         self.stream.timeline().close_submission();
     }
 }
@@ -321,8 +333,8 @@ pub trait SubmissionExt<'a>: Sized {
     /// Fails unless the stream's device can reach the memory.
     fn check_reach(&self, memory: &(impl DeviceMemory + ?Sized)) -> Result<()>;
 
-    /// As [`declare`](Self::declare) for memory whose home is this stream, if nothing else has
-    /// used it. Gives whether that was so.
+    /// A faster [`declare`](Self::declare) for memory whose home is this stream. If anything else
+    /// has used the memory, or under capture, it declares nothing and returns false.
     fn declare_at_home(
         &mut self,
         tracker: &'a Tracker,
@@ -359,7 +371,7 @@ impl<'a> SubmissionExt<'a> for Submission<'a> {
     fn check_reach(&self, memory: &(impl DeviceMemory + ?Sized)) -> Result<()> {
         let device = self.stream.device();
         match memory.resident_on() {
-            Some(holder) if holder != device => check_peer(device, holder),
+            Some(owner) if owner != device => check_peer(device, owner),
             _ => Ok(()),
         }
     }
@@ -416,8 +428,8 @@ impl<'a> SubmissionExt<'a> for Submission<'a> {
         if !self.claims.is_empty() {
             self.close_claims();
         }
-        debug_assert!(!self.is_sealed(), "there may be no current context");
-        let (stream, end) = (self.stream, self.stream.timeline().checkpoint());
+        debug_assert!(!self.is_isolated(), "there may be no current context");
+        let (stream, end) = (self.stream, self.stream.timeline().end_epoch());
         // SAFETY: the submission has made the device current, and keeps a capture from starting.
         unsafe { Event::record(stream.device(), stream.handle(), timed, Some(end)) }
     }
@@ -427,9 +439,9 @@ impl<'a> SubmissionExt<'a> for Submission<'a> {
             fail!(Capturing, "cannot synchronise with a stream that is being captured");
         }
         self.close_claims();
-        debug_assert!(!self.is_sealed(), "there may be no current context");
+        debug_assert!(!self.is_isolated(), "there may be no current context");
         // Nothing may fail before the wait, since the work may use memory that is only borrowed.
-        let (_relaxed, end) = (RelaxedMode::enter(), self.stream.timeline().checkpoint());
+        let (_relaxed, end) = (RelaxedMode::enter(), self.stream.timeline().end_epoch());
         // SAFETY: the stream is alive, and the submission keeps a capture from starting.
         let wait = || unsafe { api::cuStreamSynchronize(self.stream.handle()) };
         // After an error the caller's borrows end too. If a second wait fails, the context is dead.

@@ -147,7 +147,7 @@ fn work_at_home_is_not_lost_when_another_thread_begins_to_track() {
     model(|| {
         let world = World::new(true);
         world.queue(0, Access::Write);
-        world.timelines[0].checkpoint().reached();
+        world.timelines[0].end_epoch().reached();
         let other = beside(&world, |world| world.queue(1, Access::Read));
         let at_home = world.queue(0, Access::Read);
         let first = other.join().unwrap();

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use smallvec::SmallVec;
 
 use super::progress::Progress;
-use super::{Capture, Checkpoint, Fence};
+use super::{Capture, EpochEnd, Fence};
 use crate::driver::api;
 use crate::driver::types::Handle;
 use crate::error::{self, report};
@@ -19,14 +19,16 @@ use crate::{Device, DeviceGuard, Event, Result, fail};
 /// Every [`Timeline::slot`] is below this.
 pub const MAX_TIMELINES: usize = 1 << 16;
 
-/// Past this many, a timeline forgets the oldest that it has waited for, and would wait again.
+/// A timeline remembers this many others that it has waited for. Forgetting one costs only a
+/// needless wait.
 const MAX_FOLLOWED: usize = 32;
 
 // The parts of a timeline's gate.
 const IS_CAPTURING: u64 = 1;
 const ONE_SUBMISSION: u64 = 2;
 
-/// The order of work on one stream. It can be fenced from any thread, also after the stream is gone.
+/// What memory remembers of a stream. Any thread can ask it for a [`Fence`] at the end of the
+/// stream's work, even after the stream is destroyed.
 #[derive(Clone, Debug)]
 pub struct Timeline(Arc<Inner>);
 
@@ -35,7 +37,7 @@ pub struct Timeline(Arc<Inner>);
 #[repr(align(64))]
 struct Inner {
     id: u64,
-    slot: usize,
+    index: usize,
     device: Device,
     progress: Arc<Progress>,
     /// Counts the open submissions, and keeps them and the start of a capture apart.
@@ -44,7 +46,7 @@ struct Inner {
     followed: Mutex<Followed>,
 }
 
-/// The ids of timelines that one has waited for, each with the last epoch that this covered.
+/// The ids of the timelines that a timeline has waited for, each with the last epoch covered.
 #[derive(Debug, Default)]
 pub(super) struct Followed(SmallVec<[(u64, u64); 2]>);
 
@@ -70,7 +72,8 @@ struct State {
     reach: Reach,
     /// The newest event that was recorded for a fence.
     last: Option<Mark>,
-    /// With a fence that covers all real work on the stream, since captured work does not run.
+    /// The capture in progress, and a fence from before it began. Captured work does not run, so
+    /// that fence covers all real work on the stream.
     capture: Option<(Arc<Capture>, Fence)>,
     ended: bool,
 }
@@ -89,17 +92,17 @@ enum Reach {
     Stream(Handle),
     /// Take this one: it covers all work so far.
     Fenced(Fence),
-    /// Only by synchronising the device.
+    /// The stream cannot be touched, so only a synchronisation of the device shows its work done.
     Detached,
 }
 
-struct Slots {
+struct Indices {
     next: usize,
     returned: Vec<usize>,
 }
 
-static SLOTS: std::sync::Mutex<Slots> =
-    std::sync::Mutex::new(Slots { next: 0, returned: Vec::new() });
+static INDICES: std::sync::Mutex<Indices> =
+    std::sync::Mutex::new(Indices { next: 0, returned: Vec::new() });
 
 fn next_id() -> u64 {
     static NEXT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);
@@ -111,32 +114,33 @@ impl Timeline {
         Self::new(device, Reach::Stream(stream))
     }
 
-    /// For work that is fenced as it is queued, or for the host, which queues none.
+    /// A timeline whose work gets its event as soon as it is queued, or one for the host, which
+    /// queues no work.
     pub fn fenced_at_once(device: Device) -> Result<Self> {
         Self::new(device, Reach::Fenced(Fence::Done))
     }
 
-    /// For a stream whose handle may be destroyed at any time.
+    /// A timeline for a stream that we cannot touch, because its owner may destroy it at any time.
     pub fn detached(device: Device) -> Result<Self> {
         Self::new(device, Reach::Detached)
     }
 
     fn new(device: Device, reach: Reach) -> Result<Self> {
-        let mut slots = error::lock(&SLOTS);
-        let slot = match slots.returned.pop() {
-            Some(slot) => slot,
-            None if slots.next < MAX_TIMELINES => {
-                slots.next += 1;
-                slots.next - 1
+        let mut indices = error::lock(&INDICES);
+        let index = match indices.returned.pop() {
+            Some(index) => index,
+            None if indices.next < MAX_TIMELINES => {
+                indices.next += 1;
+                indices.next - 1
             }
             None => fail!(Unsupported, "more than {MAX_TIMELINES} streams are in use at once"),
         };
-        drop(slots);
+        drop(indices);
         let state = State { reach, last: None, capture: None, ended: false };
         let (state, gate, progress) = (Mutex::new(state), AtomicU64::new(0), Progress::new());
         device.0.sync.report_to(&progress);
         let followed = Mutex::new(Followed::default());
-        Ok(Self(Arc::new(Inner { id: next_id(), slot, device, progress, gate, state, followed })))
+        Ok(Self(Arc::new(Inner { id: next_id(), index, device, progress, gate, state, followed })))
     }
 
     /// A number that no other timeline ever has.
@@ -145,10 +149,11 @@ impl Timeline {
         self.0.id
     }
 
-    /// A small number that no other living timeline has.
+    /// Its index: a small number that no other living timeline has, for tables with an entry for
+    /// each stream.
     #[inline]
     pub fn slot(&self) -> usize {
-        self.0.slot
+        self.0.index
     }
 
     /// The stream's device.
@@ -182,13 +187,13 @@ impl Timeline {
         self.new_mark(&mut lock(&self.0.state), true).fence
     }
 
-    /// The end of `epoch`, from the last event if that covers it. `is_sealed` says that the caller
-    /// is a sealed submission on this stream.
-    pub(super) fn mark(&self, epoch: u64, is_sealed: bool) -> Mark {
+    /// The end of `epoch`, from the last event if that covers it. `is_isolated` says that the caller
+    /// is an isolated submission on this stream.
+    pub(super) fn mark(&self, epoch: u64, is_isolated: bool) -> Mark {
         let state = &mut *lock(&self.0.state);
         if let Some(last) = &mut state.last
             && (last.epoch >= epoch
-                || (state.capture.is_none() && self.renew(last, &state.reach, is_sealed)))
+                || (state.capture.is_none() && self.renew(last, &state.reach, is_isolated)))
         {
             return last.clone();
         }
@@ -213,20 +218,23 @@ impl Timeline {
         mark
     }
 
-    /// Moves a mark to the end of the work so far, if nobody else has its event. That costs half as
-    /// much as a new one. The caller holds the lock.
-    fn renew(&self, mark: &mut Mark, reach: &Reach, is_sealed: bool) -> bool {
+    /// Records the mark's event anew at the end of the work so far, unless someone else has that
+    /// event. That is cheaper than a new one. The caller holds the lock.
+    fn renew(&self, mark: &mut Mark, reach: &Reach, is_isolated: bool) -> bool {
         let (&Reach::Stream(stream), Fence::Event(event)) = (reach, &mut mark.fence) else {
             return false;
         };
-        let current =
-            if is_sealed { Ok(None) } else { DeviceGuard::unless_implied(&self.device(), stream) };
+        let current = if is_isolated {
+            Ok(None)
+        } else {
+            DeviceGuard::unless_implied(&self.device(), stream)
+        };
         let Ok(_current) = current else { return false };
         let epoch = self.0.progress.advance();
         // SAFETY: the stream is alive until `end`, which needs the lock, and the event was recorded
-        // on it. A sealed submission has found that it is not being captured.
+        // on it. An isolated submission has found that it is not being captured.
         let record = || unsafe {
-            Ok((is_sealed || !ask_if_captured(stream)?) && event.record_again(stream, epoch)?)
+            Ok((is_isolated || !ask_if_captured(stream)?) && event.record_again(stream, epoch)?)
         };
         // After an error a new event is tried, which reports it.
         let has_moved = or_with_context(&self.device(), record).unwrap_or(false);
@@ -247,12 +255,12 @@ impl Timeline {
         Mark { fence, epoch }
     }
 
-    /// The end of `epoch`, which has just ended.
+    /// Records an event at the end of `epoch`, which has just ended.
     ///
     /// # Safety
     /// `stream` is this timeline's, and is alive.
     unsafe fn record(&self, stream: Handle, epoch: u64, query_first: bool) -> Fence {
-        let (device, end) = (self.device(), self.0.progress.checkpoint_at(epoch));
+        let (device, end) = (self.device(), self.0.progress.end_of(epoch));
         let record = || {
             let _current = DeviceGuard::unless_current(&device)?;
             // SAFETY: the caller keeps the stream alive, and its device is current.
@@ -261,13 +269,13 @@ impl Timeline {
             }
             if query_first {
                 let _relaxed = RelaxedCapture::enter(&device)?;
-                // SAFETY: as above.
+                // SAFETY: the caller keeps the stream alive, and its device is current.
                 if is_ready(unsafe { api::cuStreamQuery(stream) })? {
                     end.reached();
                     return Ok(Fence::Done);
                 }
             }
-            // SAFETY: as above, and it is not being captured.
+            // SAFETY: the stream is alive and is not being captured, and its device is current.
             unsafe { Event::record(device, stream, false, Some(end)) }.map(Fence::Event)
         };
         report("fencing a stream", record()).unwrap_or_else(|| Fence::whole(device))
@@ -279,7 +287,8 @@ impl Timeline {
         self.0.progress.now()
     }
 
-    /// As [`now`](Self::now) for a timeline that is fenced at once, which this fences.
+    /// Records an event after the work that has just been queued, and returns that work's epoch. It
+    /// is for a timeline from [`fenced_at_once`](Self::fenced_at_once).
     ///
     /// # Safety
     /// `stream` is this timeline's on this thread, and is alive.
@@ -292,8 +301,8 @@ impl Timeline {
     }
 
     /// Ends the current epoch, before the host waits for the stream or records an event on it.
-    pub(crate) fn checkpoint(&self) -> Checkpoint {
-        self.0.progress.checkpoint()
+    pub(crate) fn end_epoch(&self) -> EpochEnd {
+        self.0.progress.end_epoch()
     }
 
     /// Whether one of our calls has seen the work of `epoch` finish.
@@ -336,13 +345,15 @@ impl Timeline {
             if is_idle { Reach::Fenced(Fence::Done) } else { Reach::Detached };
     }
 
-    /// Lets pools forget a detached timeline once it has no memory. Its stream may be alive still.
+    /// Marks a detached timeline as ended, although its stream may still be alive, so that an
+    /// allocator can forget it.
     pub fn abandon(&self) {
         let mut state = lock(&self.0.state);
         state.ended |= matches!(state.reach, Reach::Detached);
     }
 
-    /// Keeps a capture from beginning until `close_submission`. Gives one that is in progress.
+    /// Keeps a capture from beginning until `close_submission`. Returns the capture that is already
+    /// in progress, if there is one.
     #[inline]
     pub(crate) fn open_submission(&self) -> Result<Option<Arc<Capture>>> {
         if self.0.gate.fetch_add(ONE_SUBMISSION, Ordering::AcqRel) & IS_CAPTURING == 0 {
@@ -414,6 +425,6 @@ impl PartialEq for Timeline {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        error::lock(&SLOTS).returned.push(self.slot);
+        error::lock(&INDICES).returned.push(self.index);
     }
 }

@@ -12,7 +12,7 @@ use super::{Access, Fence, Timeline};
 use crate::Result;
 use crate::sync::{self, AtomicPtr, AtomicU32};
 
-// The values of a home's epoch that are none.
+// The values of `read` and `written` that are not epochs.
 const NEVER: u32 = 0;
 const TOO_LATE_TO_COUNT: u32 = u32::MAX - 1;
 const LENT: u32 = u32::MAX;
@@ -31,7 +31,7 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    /// For memory that only its home has used.
+    /// An empty tracker, for memory that only its home has used.
     #[inline]
     pub fn new() -> Self {
         Self::default()
@@ -43,7 +43,7 @@ impl Tracker {
         self.usage().is_none()
     }
 
-    /// The ends of all work on `range` so far, unless only the home has used the memory.
+    /// The ends of all work on `range` so far. There are none while the tracker is empty.
     pub fn fences(&self, range: Range<usize>) -> Vec<Fence> {
         let usage = self.usage().filter(|_| !range.is_empty());
         usage.map(|usage| usage.fences(&range, &Access::ALL)).unwrap_or_default()
@@ -81,8 +81,8 @@ impl Tracker {
         self.start_usage(home).note(user, &range, access);
     }
 
-    /// As [`lend`](Self::lend), of all the memory, on its home, and for good. That leaves the
-    /// tracker empty, whereas counting loans would cost as much as making one.
+    /// Lends all of the memory for work on its home, with no end. Unlike [`lend`](Self::lend), this
+    /// leaves the tracker empty, so it allocates nothing.
     pub fn lend_at_home(&self) {
         self.written.store(LENT, Relaxed);
         // A thread that begins to track the memory either sees the loan, or is seen here.
@@ -124,8 +124,9 @@ impl Tracker {
         Ok(use_it())
     }
 
-    /// For idle memory whose ranges are handed to another process in turn: each use is fenced at
-    /// once, and none can be captured, since a replay could come when the range is not ours.
+    /// Marks idle memory whose ranges this process and another take turns to use. From now on each
+    /// use records its event at once, and none can be captured, since a replay could come during
+    /// the other process's turn.
     pub fn set_handed_over(&self) {
         self.start_usage(None).lock().is_handed_over = true;
     }
@@ -154,7 +155,7 @@ impl Tracker {
         unsafe { self.usage.load(Acquire).as_ref() }
     }
 
-    /// As [`start_usage`](Self::start_usage), for a holder that may outlive the tracker.
+    /// As [`start_usage`](Self::start_usage), for a graph or a loan, which may outlive the tracker.
     pub(super) fn share(&self, home: Option<&Timeline>) -> Arc<Usage> {
         self.start_usage(home);
         let usage = self.usage.load(Acquire);
@@ -165,7 +166,7 @@ impl Tracker {
         }
     }
 
-    /// `home` is needed only while the tracker is empty.
+    /// The memory's shared state, which is made on first use. `home` is needed only then.
     pub(super) fn start_usage(&self, home: Option<&Timeline>) -> &Usage {
         loop {
             match self.usage() {

@@ -20,12 +20,13 @@ use crate::{Result, fail};
 
 /// Queueing takes microseconds, so a longer conflict is two threads waiting for each other.
 const CONFLICT_PATIENCE: Duration = Duration::from_secs(2);
-/// How long a claim lets an earlier one go first. It may hold what that one is waiting for.
+/// How long a claim gives way to one that has waited longer. There is a limit because its thread
+/// may have another claim open, which that one is waiting for.
 const COURTESY: Duration = Duration::from_millis(1);
 /// How many of a stream's uses record their event at once, after one of them was waited for.
-const PROMPT_USES: u32 = 16;
+const EAGER_USES: u32 = 16;
 /// Past this many such streams, the oldest goes back to late events.
-const MAX_PROMPT_STREAMS: usize = 32;
+const MAX_EAGER_STREAMS: usize = 32;
 
 type Release = Box<dyn FnOnce(Vec<Fence>) + Send>;
 
@@ -39,18 +40,19 @@ pub(super) struct Usage {
 pub(super) struct State {
     pub history: History,
     pub graphs: Graphs,
-    /// Borrows keep claims apart, except on memory with shared owners, such as a graph's.
+    /// The claims that are open now. Rust's borrows keep most from conflicting, but not those on
+    /// memory with several owners, such as a graph's.
     open: SmallVec<[Open; 1]>,
     /// Claims that wait to open, oldest first.
     blocked: Vec<Claim>,
-    prompt: Vec<Prompt>,
+    eager: Vec<Eager>,
     has_granted_passes: bool,
     pub is_handed_over: bool,
     pub release: Option<Release>,
 }
 
-/// A stream whose uses have been waited for.
-struct Prompt {
+/// A stream whose uses have been waited for, so that its next few record their event at once.
+struct Eager {
     timeline: u64,
     access: Access,
     uses_left: u32,
@@ -89,7 +91,7 @@ impl Usage {
     ) -> Result<()> {
         let mut state = self.lock_without_conflict(std::slice::from_ref(claim))?;
         state.graphs.check_initialized(None)?;
-        let State { history, prompt, .. } = &mut *state;
+        let State { history, eager, .. } = &mut *state;
         let (range, mut is_lent, mut outcome) = (claim.key.range(), false, Ok(()));
         history.visit(&range, claim.access.conflicts(), |key, access, earlier| {
             if earlier.is_over() {
@@ -99,7 +101,7 @@ impl Usage {
                 is_lent |= earlier.loans > 0;
                 outcome = follow(earlier, claimant, wait).map(|has_waited| {
                     if has_waited && claimant.timeline.is_some() {
-                        make_prompt(prompt, key.timeline, access);
+                        make_eager(eager, key.timeline, access);
                     }
                 });
             }
@@ -115,7 +117,7 @@ impl Usage {
         Ok(())
     }
 
-    /// Locks it at a moment when nothing that excludes one of the `claims` is open. They are all
+    /// Locks the state at a moment when no open claim excludes one of the `claims`, which are all
     /// of this thread.
     #[inline]
     pub(super) fn lock_without_conflict(&self, claims: &[Claim]) -> Result<MutexGuard<'_, State>> {
@@ -126,7 +128,8 @@ impl Usage {
         self.wait_for_turn(state, claims)
     }
 
-    /// It polls, because a pass is given back with no lock that could signal.
+    /// Waits for such a moment. It polls, because returning a pass takes no lock and signals
+    /// nobody.
     #[cold]
     fn wait_for_turn<'a>(
         &'a self,
@@ -139,7 +142,7 @@ impl Usage {
             let mut ahead = state.blocked.iter().take_while(|other| other.key.thread != me);
             let is_behind = ahead.any(|other| claims.iter().any(|claim| claim.excludes(other)));
             match state.obstacle(claims) {
-                Some(holder) if holder == me || backoff.elapsed() > CONFLICT_PATIENCE => {
+                Some(blocker) if blocker == me || backoff.elapsed() > CONFLICT_PATIENCE => {
                     break false;
                 }
                 None if !is_behind || backoff.elapsed() > COURTESY => break true,
@@ -174,10 +177,10 @@ impl Usage {
                 is_same || !(has_ended && key.is_within(&range))
             });
         }
-        let is_prompt = state.take_prompt(claim.key.timeline, claim.access);
+        let is_eager = state.take_eager(claim.key.timeline, claim.access);
         let (added, is_repeat) = state.history.add(claim.key, claim.access, timeline, epoch);
-        if is_prompt {
-            added.mark_from(claimant.is_sealed);
+        if is_eager {
+            added.mark_from(claimant.is_isolated);
         } else if is_repeat
             && !opened.is_contested
             && state.blocked.is_empty()
@@ -212,24 +215,25 @@ impl Usage {
 }
 
 impl State {
-    /// A thread that has a claim open which excludes one of the `claims`. Their passes end here.
+    /// Finds a thread with an open claim that excludes one of the `claims`. It also recalls every
+    /// pass that conflicts with them.
     #[inline]
     fn obstacle(&mut self, claims: &[Claim]) -> Option<u64> {
-        let mut holder = None;
+        let mut blocker = None;
         for claim in claims {
             let open = self.open.iter().find(|open| open.claim.excludes(claim));
-            holder = holder.or(open.map(|open| open.claim.key.thread));
+            blocker = blocker.or(open.map(|open| open.claim.key.thread));
             if self.has_granted_passes {
                 let conflicts = claim.access.conflicts();
                 self.history.visit(&claim.key.range(), conflicts, |&key, access, earlier| {
                     if claim.excludes(&Claim { key, access }) {
-                        holder = holder.or(earlier.recall_pass().err());
+                        blocker = blocker.or(earlier.recall_pass().err());
                     }
                     true
                 });
             }
         }
-        holder
+        blocker
     }
 
     /// Adds a use that had no claim, here and to the graphs that it conflicts with. `loans` is the
@@ -251,11 +255,11 @@ impl State {
                 true
             });
         }
-        let is_prompt = loans <= 0 && self.take_prompt(timeline.id(), access);
+        let is_eager = loans <= 0 && self.take_eager(timeline.id(), access);
         let key = Key::new(range, timeline.id(), 0);
         let (added, _) = self.history.add(key, access, timeline, timeline.now());
         added.loans = added.loans.saturating_add_signed(loans);
-        if is_prompt {
+        if is_eager {
             added.mark();
         }
         for graph in self.graphs.conflicting(range, access) {
@@ -272,13 +276,12 @@ impl State {
     }
 
     /// Whether this use is to record its event at once.
-    fn take_prompt(&mut self, timeline: u64, access: Access) -> bool {
-        let found =
-            self.prompt.iter().position(|it| (it.timeline, it.access) == (timeline, access));
+    fn take_eager(&mut self, timeline: u64, access: Access) -> bool {
+        let found = self.eager.iter().position(|it| (it.timeline, it.access) == (timeline, access));
         if let Some(index) = found {
-            self.prompt[index].uses_left -= 1;
-            if self.prompt[index].uses_left == 0 {
-                self.prompt.remove(index);
+            self.eager[index].uses_left -= 1;
+            if self.eager[index].uses_left == 0 {
+                self.eager.remove(index);
             }
         }
         found.is_some() || self.is_handed_over
@@ -289,7 +292,7 @@ impl State {
 fn follow(earlier: &mut Use, claimant: &mut Claimant<'_>, wait: Wait<'_>) -> Result<bool> {
     let source = earlier.timeline.id();
     // One wait covers all that another library had queued there when the claims began.
-    let is_met = claimant.is_sealed && claimant.borrowers.contains(&source);
+    let is_met = claimant.is_isolated && claimant.awaited_loans.contains(&source);
     let epoch = if is_met { earlier.epoch_apart_from_loans() } else { earlier.epoch() };
     if earlier.timeline.has_finished(epoch) {
         return Ok(false);
@@ -303,21 +306,21 @@ fn follow(earlier: &mut Use, claimant: &mut Claimant<'_>, wait: Wait<'_>) -> Res
     wait(&mark.fence)?;
     followed.iter_mut().for_each(|it| it.add(source, mark.epoch));
     if is_lent && !is_met {
-        claimant.borrowers.push(source);
+        claimant.awaited_loans.push(source);
     }
     Ok(true)
 }
 
-fn make_prompt(prompt: &mut Vec<Prompt>, timeline: u64, access: Access) {
-    if let Some(known) = prompt.iter_mut().find(|it| (it.timeline, it.access) == (timeline, access))
+fn make_eager(eager: &mut Vec<Eager>, timeline: u64, access: Access) {
+    if let Some(known) = eager.iter_mut().find(|it| (it.timeline, it.access) == (timeline, access))
     {
-        known.uses_left = PROMPT_USES;
+        known.uses_left = EAGER_USES;
         return;
     }
-    if prompt.len() == MAX_PROMPT_STREAMS {
-        prompt.remove(0);
+    if eager.len() == MAX_EAGER_STREAMS {
+        eager.remove(0);
     }
-    prompt.push(Prompt { timeline, access, uses_left: PROMPT_USES });
+    eager.push(Eager { timeline, access, uses_left: EAGER_USES });
 }
 
 impl Drop for Usage {

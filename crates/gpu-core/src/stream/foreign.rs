@@ -35,12 +35,13 @@ pub unsafe fn is_raw_idle(device: &Device, stream: Handle) -> Result<bool> {
     unsafe { Ok(!is_being_captured(stream)? && is_ready(api::cuStreamQuery(stream))?) }
 }
 
-/// Stands for another library's capture. While it lives, no call of ours synchronises the device.
+/// Notes that another library is capturing on a device. While this lives, no call of ours
+/// synchronises that device, which would ruin the capture.
 #[derive(Debug)]
 pub struct ForeignCapture(Device);
 
 impl ForeignCapture {
-    /// Blocks until the synchronisations in progress have ended.
+    /// Notes the capture, and blocks until the synchronisations in progress have ended.
     pub fn begin(device: &Device) -> Self {
         device.0.sync.capture_begins();
         Self(*device)

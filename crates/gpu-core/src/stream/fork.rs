@@ -5,7 +5,7 @@ use crate::order::{Fence, SubmissionExt};
 use crate::{Result, fail};
 
 impl Stream {
-    /// Makes the work queued on `side` from now on follow the work queued here so far.
+    /// Makes the work queued on `side` from now on wait for the work queued on this stream so far.
     /// Does not block.
     ///
     /// Under [`capture`](Self::capture), this brings `side` into the capture until that ends, and
@@ -62,8 +62,8 @@ impl Stream {
         })
     }
 
-    /// Makes the work queued here from now on follow the work queued on `side` so far.
-    /// Does not block. See [`fork`](Self::fork).
+    /// Makes the work queued on this stream from now on wait for the work queued on `side` so far.
+    /// Does not block. [`fork`](Self::fork) has an example.
     ///
     /// # Errors
     /// `Capturing` if one of the two is part of a capture and the other is not.

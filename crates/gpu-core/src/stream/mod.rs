@@ -25,18 +25,30 @@ use crate::{Device, DeviceGuard, Event, Result, fail};
 /// A `CUstream`, which is also a `cudaStream_t`.
 pub type RawStream = *mut std::ffi::c_void;
 
-/// A queue of work on one device. Clones share the queue.
+/// A CUDA stream: a queue of work on one device. Clones share the queue.
 ///
 /// Memory knows which streams use it, so passing a buffer from one stream to another needs no
-/// explicit [`wait_event`](Self::wait_event). Dropping a stream does not block; its work still runs.
-/// At most 65,536 streams, counting dropped ones whose memory lives on, exist at once.
+/// explicit [`wait_event`](Self::wait_event). The guide [Using several
+/// streams](crate::guide::streams) explains how.
+///
+/// ```
+/// # use gpu_mem::Buffer;
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// let (producer, consumer) = (device.new_stream()?, device.new_stream()?);
+/// let data = Buffer::filled(4, 7u32, &producer)?;
+/// assert_eq!(data.to_host(&consumer)?, [7; 4]); // the copy waits for the fill
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
+///
+/// Dropping a stream does not block, and its work still runs. At most 65,536 streams can exist at
+/// once, counting dropped ones that some memory still refers to.
 #[derive(Clone)]
 #[doc(alias = "cuda_stream")]
 pub struct Stream(Arc<Inner>);
 
 pub(crate) struct Inner {
     // Copies of the timeline's, one pointer closer to the allocator's hot path.
-    slot: usize,
+    index: usize,
     device: Device,
     handle: Handle,
     timeline: Timeline,
@@ -54,7 +66,8 @@ pub(crate) enum Origin {
 }
 
 impl Origin {
-    /// Whether other libraries reach it only through `unsafe` code, which answers for what they do.
+    /// Whether other libraries can reach the stream only through `unsafe` code, whose author is
+    /// then responsible for what they queue.
     pub(crate) fn is_private(&self) -> bool {
         matches!(self, Self::Created | Self::Borrowed { _owner: None })
     }
@@ -69,7 +82,7 @@ impl Stream {
             Origin::PerThread(_) => Timeline::fenced_at_once(device),
             _ => Timeline::of_stream(device, handle),
         }?;
-        let inner = Arc::new(Inner { slot: timeline.slot(), device, handle, timeline, origin });
+        let inner = Arc::new(Inner { index: timeline.slot(), device, handle, timeline, origin });
         if matches!(inner.origin, Origin::Created) {
             lock(&device.0.created_streams).insert(handle.0.addr(), Arc::downgrade(&inner));
         }
@@ -107,9 +120,9 @@ impl Stream {
     /// Blocks until the work queued so far is done.
     ///
     /// # Errors
-    /// `Capturing` under capture; `ContextLost` if earlier work faulted.
+    /// `Capturing` during a capture; `ContextLost` if a kernel has crashed.
     pub fn synchronize(&self) -> Result<()> {
-        let end = self.timeline().checkpoint();
+        let end = self.timeline().end_epoch();
         // SAFETY: the stream lives as long as `self`.
         let wait = || unsafe { api::cuStreamSynchronize(self.0.handle) };
         self.outside_capture("synchronise with", wait)??;
@@ -123,7 +136,7 @@ impl Stream {
     /// `Capturing` during a capture; `ContextLost` if a kernel has crashed.
     #[doc(alias = "query")]
     pub fn is_done(&self) -> Result<bool> {
-        let end = self.timeline().checkpoint();
+        let end = self.timeline().end_epoch();
         // SAFETY: the stream lives as long as `self`.
         let query = || unsafe { api::cuStreamQuery(self.0.handle) };
         let is_done = is_ready(self.outside_capture("query", query)?)?;
@@ -133,7 +146,7 @@ impl Stream {
         Ok(is_done)
     }
 
-    /// Marks the end of the work queued so far.
+    /// Records an [`Event`] at the end of the work queued so far. Does not block.
     ///
     /// # Errors
     /// `Capturing` during a capture.
@@ -141,13 +154,27 @@ impl Stream {
         self.submit(|submission| submission.close_and_record(false))
     }
 
-    /// As [`record`](Self::record), for [`Event::elapsed_since`]. Such events cost more.
+    /// Records an [`Event`] that has a time, for [`Event::elapsed_since`]. It costs more than one
+    /// from [`record`](Self::record).
     pub fn record_timed(&self) -> Result<Event> {
         self.submit(|submission| submission.close_and_record(true))
     }
 
     /// Makes the work queued from now on wait for `event`, which may be of another device.
     /// Does not block.
+    ///
+    /// You need this only for memory that this library does not track, such as a raw pointer's.
+    ///
+    /// ```
+    /// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+    /// let (first, second) = (device.new_stream()?, device.new_stream()?);
+    /// let buffer = gpu_mem::Buffer::filled(1024, 7u8, &first)?;
+    /// let filled = first.record()?;
+    /// second.wait_event(&filled)?;
+    /// second.synchronize()?;
+    /// assert!(filled.is_done()?);
+    /// # Ok::<(), gpu_core::Error>(())
+    /// ```
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         self.submit(|submission| submission.wait(&Fence::Event(event.clone())))
     }
@@ -177,7 +204,8 @@ impl Stream {
         RelaxedCapture::enter(&self.0.device)
     }
 
-    /// Makes a driver call that would ruin a capture, while none can begin.
+    /// Makes a driver call that would ruin a capture. It fails if the stream is being captured, and
+    /// keeps a capture from beginning meanwhile.
     fn outside_capture<T>(&self, doing: &str, call: impl FnOnce() -> T) -> Result<T> {
         let _relaxed = self.enter()?;
         self.timeline().open_submission()?;
@@ -193,10 +221,10 @@ impl Stream {
 
 /// What the upper layers know of a [`Stream`].
 pub trait StreamExt {
-    /// Its timeline's [slot](Timeline::slot).
+    /// The [index](Timeline::slot) of its timeline.
     fn slot(&self) -> usize;
 
-    /// What memory remembers of it.
+    /// Its timeline, by which memory remembers it.
     fn timeline(&self) -> &Timeline;
 
     /// Whether another library may go on using it after its last clone is dropped.
@@ -206,7 +234,7 @@ pub trait StreamExt {
 impl StreamExt for Stream {
     #[inline]
     fn slot(&self) -> usize {
-        self.0.slot
+        self.0.index
     }
 
     #[inline]
@@ -237,7 +265,7 @@ pub unsafe fn is_being_captured(stream: Handle) -> Result<bool> {
 #[inline]
 pub(crate) unsafe fn ask_if_captured(stream: Handle) -> Result<bool, Failure> {
     let mut status = CU_STREAM_CAPTURE_STATUS_NONE;
-    // SAFETY: the stream is the caller's promise, and the pointer is to a local.
+    // SAFETY: the caller keeps the stream alive, and the pointer is to a local.
     match unsafe { api::cuStreamIsCapturing(stream, &mut status) } {
         Err(failure) if failure.is(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
         result => result.map(|()| status != CU_STREAM_CAPTURE_STATUS_NONE),

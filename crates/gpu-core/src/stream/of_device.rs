@@ -12,17 +12,19 @@ use crate::error::{get_or_make, report};
 use crate::{Device, DeviceGuard, Result, fail};
 
 impl Device {
-    /// A new stream that does not synchronise with the legacy default stream.
+    /// Creates a stream. It is non-blocking: it does not synchronise with the legacy default
+    /// stream.
     pub fn new_stream(&self) -> Result<Stream> {
         self.new_stream_with_priority(0)
     }
 
-    /// A new stream with a priority, clamped to [`stream_priorities`](Self::stream_priorities).
+    /// Creates a stream with a priority, which is clamped to
+    /// [`stream_priorities`](Self::stream_priorities). A lower number runs first.
     pub fn new_stream_with_priority(&self, priority: i32) -> Result<Stream> {
         self.create_stream(priority, Origin::Created)
     }
 
-    /// The one non-blocking stream that all callers in this process get for this device.
+    /// A non-blocking stream that the whole process shares: every call returns the same one.
     pub fn shared_stream(&self) -> Result<Stream> {
         get_or_make(&self.0.shared_stream, || self.create_stream(0, Origin::Shared)).cloned()
     }
@@ -36,7 +38,7 @@ impl Device {
         .cloned()
     }
 
-    /// This thread's default stream.
+    /// This thread's default stream, `cudaStreamPerThread`.
     #[doc(alias = "cudaStreamPerThread")]
     pub fn per_thread_stream(&self) -> Result<PerThreadStream> {
         thread_local!(static STREAMS: ThreadStreams = ThreadStreams::default());
@@ -60,7 +62,7 @@ impl Device {
     }
 }
 
-/// This thread's stream for blocking copies, which so wait for nobody else's.
+/// This thread's own stream for blocking copies, so that they wait for no other thread's work.
 pub fn copy_stream(device: &Device) -> Result<Stream> {
     thread_local!(static STREAMS: ThreadStreams = ThreadStreams::default());
     let kept = STREAMS.try_with(|streams| streams.get_or_make(device, || device.new_stream()));
@@ -85,7 +87,15 @@ impl ThreadStreams {
     }
 }
 
-/// A thread's default stream, usable wherever a `&Stream` is.
+/// A thread's default stream, from [`Device::per_thread_stream`]. It dereferences to a [`Stream`].
+///
+/// ```
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// let stream = device.per_thread_stream()?;
+/// let buffer = gpu_mem::Buffer::filled(4, 7u8, &stream)?;
+/// assert_eq!(buffer.to_host(&stream)?, [7; 4]);
+/// # Ok::<(), gpu_core::Error>(())
+/// ```
 ///
 /// Its handle means another stream on another thread, so it cannot be sent:
 ///
@@ -96,8 +106,8 @@ impl ThreadStreams {
 /// # Ok(()) }
 /// ```
 ///
-/// The [`Stream`] inside gives [`WrongThread`](crate::ErrorKind::WrongThread) elsewhere. Each use
-/// records an event, so that its buffers can move between threads freely.
+/// A clone of the [`Stream`] inside gives [`WrongThread`](crate::ErrorKind::WrongThread) on any
+/// other thread. Each use records an event, so that its buffers can move between threads freely.
 #[derive(Clone, Debug)]
 pub struct PerThreadStream {
     stream: Stream,

@@ -41,7 +41,7 @@ fn their_slices_work_in_our_launches() -> TestResult {
     // SAFETY: both have a word for each thread.
     unsafe { increment.launch(&ours, Grid::new(1, 32), (&input, &mut output)) }?;
     hold(&ours)?;
-    // SAFETY: as above.
+    // SAFETY: both have a word for each thread.
     unsafe {
         increment.launch(&ours, Grid::new(1, 32), (&output.as_view(), &mut input.as_view_mut()))
     }?;
