@@ -13,15 +13,15 @@ use crate::store::{Bundle, BundleWriter, Entry, Resident};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Origin {
-    /// It was compiled by this call.
+    /// This call ran the compiler.
     Compiler,
     /// This cache, or a clone of it, had it in memory.
     Memory,
-    /// The cache's folder.
+    /// It was read from the cache's folder.
     Disk,
-    /// A [`Bundle`](crate::Bundle).
+    /// It was read from a [`Bundle`](crate::Bundle).
     Bundle,
-    /// The shared server.
+    /// It was fetched from the shared server.
     Remote,
 }
 
@@ -37,13 +37,29 @@ impl fmt::Display for Origin {
     }
 }
 
-/// Compiled code. Clones share it.
+/// The compiled code of a program: a cubin or PTX, with its symbols and warnings.
+///
+/// It comes from [`Cache::compile`](crate::Cache::compile), and belongs to no device until you
+/// [`load`](Self::load) it. Clones share it.
+///
+/// ```
+/// use gpu_jit::{Origin, Program};
+///
+/// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+/// # let cache = gpu_jit::Cache::builder().memory_only(true).open()?;
+/// let program = Program::new("__global__ void fill(int* x) { *x = 1; }").kernel("fill");
+/// let artifact = cache.compile(&program, "sm_80".parse()?)?;
+/// assert_eq!(artifact.origin(), Origin::Compiler);
+/// assert_eq!(artifact.symbol("fill"), Some("_Z4fillPi"));
+/// assert!(artifact.image().starts_with(b"\x7fELF")); // a cubin
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Artifact {
     pub(crate) entry: Arc<Entry>,
     pub(crate) resident: Arc<Resident>,
     pub(crate) origin: Origin,
-    /// What it was linked from, if it was.
+    /// The artifacts that it was linked from. There are none if it was not linked.
     pub(crate) parts: Vec<Self>,
 }
 
@@ -52,27 +68,29 @@ impl Artifact {
         Self { entry, resident, origin, parts: Vec::new() }
     }
 
-    /// The cubin, or the PTX. That of a batch also holds the operations compiled with this one.
+    /// The bytes of the cubin or the PTX. For an operation of a batch, they also hold the
+    /// operations that were compiled with it.
     pub fn image(&self) -> &[u8] {
         &self.resident.code.image
     }
 
-    /// The compilers' warnings, which a hit gives again. It is empty if they had none.
+    /// The compilers' warnings, or an empty string. They are cached, so a hit has them too.
     pub fn log(&self) -> &str {
         &self.resident.code.log
     }
 
-    /// Whether it was found rather than compiled.
+    /// Whether it came from the cache, with no compiler run.
     pub fn is_hit(&self) -> bool {
         self.origin != Origin::Compiler
     }
 
-    /// Where it was found.
+    /// Which tier of the cache it came from, or that it was compiled.
     pub fn origin(&self) -> Origin {
         self.origin
     }
 
-    /// The mangled name of what [`Program::kernel`](crate::Program::kernel) asked for.
+    /// The mangled symbol of a name expression that was given to
+    /// [`Program::kernel`](crate::Program::kernel), or `None` for any other.
     pub fn symbol(&self, expression: &str) -> Option<&str> {
         self.resident.code.symbol(expression)
     }
@@ -83,13 +101,14 @@ impl Artifact {
     /// of it give the same module, and so share its `__device__` variables.
     ///
     /// # Errors
-    /// The driver's, as for a cubin of another architecture.
+    /// The driver's error, for example if the cubin is for another architecture.
     pub fn load(&self, device: &Device) -> Result<Loaded> {
         Ok(Loaded { module: self.resident.load(device)?, resident: self.resident.clone() })
     }
 
-    /// Loads the library that was built from the host source, and gives its functions whose
-    /// names start with `name` and an underscore. It stays loaded until the process ends.
+    /// Loads the library that was built from the host source, to call its functions whose names
+    /// start with `name` and an underscore. It stays loaded until the process ends. [`HostHelper`]
+    /// has an example.
     ///
     /// # Safety
     /// Loading runs the host source's static initialisers, which must be sound.
@@ -101,18 +120,19 @@ impl Artifact {
         let Some(library) = &self.resident.code.host_library else {
             fail!(NotFound, "{} has no host source", self.entry.name);
         };
-        // SAFETY: the caller vouches for the initialisers.
+        // SAFETY: the caller ensures that the library's static initialisers are sound.
         unsafe { HostHelper::load(self.entry.code, library, name) }
     }
 }
 
 impl Bundle {
-    /// Writes a bundle of these artifacts, and returns how many entries it has. One that was linked
-    /// brings an entry for each of its parts. The file appears whole or not at all.
+    /// Writes these artifacts to a bundle file, and returns how many entries it has.
+    ///
+    /// A linked artifact also gets an entry for each of its parts. The file is replaced atomically.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `path` holds something other than a
-    /// bundle; the file system's.
+    /// bundle, and any error of the file system.
     pub fn write<'a>(
         path: impl AsRef<Path>,
         artifacts: impl IntoIterator<Item = &'a Artifact>,
@@ -135,7 +155,25 @@ impl fmt::Debug for Artifact {
     }
 }
 
-/// An [`Artifact`] on a device. Clones share it.
+/// An [`Artifact`] that is loaded on a device, from which to get kernels and variables.
+///
+/// Clones share it. A [`Kernel`] keeps its code loaded, so you need not keep this.
+///
+/// ```
+/// use gpu_jit::Program;
+///
+/// # let Ok(device) = gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+/// # let cache = gpu_jit::Cache::builder().memory_only(true).open()?;
+/// let source = "namespace tables { __device__ int limit = 7; }
+///     template <class T> __global__ void clamp(T* x) { *x = min(*x, tables::limit); }";
+/// let program = Program::new(source).kernel("clamp<int>").kernel("&tables::limit");
+/// let loaded = cache.compile(&program, device.arch())?.load(&device)?;
+/// assert_eq!(loaded.kernel("clamp<int>")?.device(), device);
+/// assert_eq!(loaded.global::<i32>("&tables::limit")?.to_host(&stream)?, [7]);
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Loaded {
     module: Module,
@@ -143,8 +181,11 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    /// A kernel, by the expression that the program asked for or by its symbol. Keep it on hot
-    /// paths: launching it checks no header.
+    /// Looks up a kernel by a name expression that was given to
+    /// [`Program::kernel`](crate::Program::kernel), or by its symbol.
+    ///
+    /// Keep the result for as long as you launch it. Compiling again, even on a hit, checks the
+    /// compiler and every header.
     ///
     /// # Errors
     /// [`NotFound`](crate::ErrorKind::NotFound) if the module has no such kernel.
@@ -157,7 +198,8 @@ impl Loaded {
         }
     }
 
-    /// A variable, by the expression that the program asked for or by its symbol.
+    /// Looks up a `__device__` or `__constant__` variable by a name expression that was given to
+    /// [`Program::kernel`](crate::Program::kernel), or by its symbol.
     ///
     /// # Errors
     /// As for [`Module::global`].
@@ -165,7 +207,7 @@ impl Loaded {
         self.module.global(self.resident.code.symbol(name).unwrap_or(name))
     }
 
-    /// The module itself.
+    /// The underlying [`Module`], which knows its kernels only by their symbols.
     pub fn module(&self) -> &Module {
         &self.module
     }

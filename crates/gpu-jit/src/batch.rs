@@ -11,7 +11,8 @@ use crate::unit::{Unit, clean};
 
 const MAX_OPERATIONS: usize = 10_000;
 
-/// One kernel of a [`Batch`], with the host code that prepares its parameters.
+/// One member of a [`Batch`]: a kernel's source and includes, and optionally host code that
+/// prepares its parameters.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Operation {
@@ -41,12 +42,14 @@ impl Operation {
         self
     }
 
-    /// Text that goes before both the device and the host source, such as the types they share.
+    /// Sets source that goes before both the device and the host source, such as the types they
+    /// share.
     pub fn common_source(self, source: impl AsRef<[u8]>) -> Self {
         Self { common_source: source.as_ref().into(), ..self }
     }
 
-    /// Source that nvcc builds into a shared library: see [`HostHelper`](crate::HostHelper).
+    /// Sets C++ source that nvcc builds into a shared library: see
+    /// [`HostHelper`](crate::HostHelper).
     pub fn host_source(self, source: impl AsRef<[u8]>) -> Self {
         Self { host_source: Some(source.as_ref().into()), ..self }
     }
@@ -66,20 +69,24 @@ impl Operation {
     }
 }
 
-/// Operations that [`Cache::compile_batch`](crate::Cache::compile_batch) compiles together, so that
-/// the headers they share are parsed once.
+/// A list of operations to compile into one module, so that the headers they share are parsed once.
 ///
 /// ```
 /// use gpu_jit::{Batch, Operation, Program};
 ///
+/// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+/// # let cache = gpu_jit::Cache::builder().memory_only(true).open()?;
 /// let fill = |name: &str, ty: &str| {
-///     let source = format!("extern \"C\" __global__ void {name}({ty}* x) {{ *x = 1; }}");
-///     Operation::new(name, source).include("cuda_fp16.h")
+///     Operation::new(name, format!("extern \"C\" __global__ void {name}({ty}* x) {{ *x = 1; }}"))
 /// };
-/// let batch = Batch::new(Program::default().flag("-lineinfo"))
-///     .operation(fill("fill_f16", "__half"))
-///     .operation(fill("fill_f32", "float"))
-///     .independent(true);
+/// let batch = Batch::new(Program::default()).independent(true).operation(fill("ints", "int"));
+/// cache.compile_batch(&batch, "sm_80".parse()?)?;
+///
+/// // In an independent batch, only the new operation is compiled.
+/// let batch = batch.operation(fill("floats", "float"));
+/// let artifacts = cache.compile_batch(&batch, "sm_80".parse()?)?;
+/// assert!(artifacts[0].is_hit() && !artifacts[1].is_hit());
+/// # Ok::<(), gpu_jit::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -96,20 +103,21 @@ impl Batch {
         Self { base, ..Self::default() }
     }
 
-    /// Adds an operation. One that is there already is compiled once.
+    /// Adds an operation. If the same one is added twice, it is compiled once.
     pub fn operation(mut self, operation: Operation) -> Self {
         self.operations.push(operation);
         self
     }
 
-    /// If true, you promise that no operation's macros or includes change another's code. Then
-    /// only the missing ones are compiled, and each is found again in any independent batch.
-    /// Otherwise, the default, the batch as a whole is the key.
+    /// Sets whether each operation is cached by itself. By default the batch is cached as a whole.
+    ///
+    /// With `true`, you promise that no operation's macros or includes change another's code. Then
+    /// only the missing operations are compiled, and each is found again in any independent batch.
     pub fn independent(self, independent: bool) -> Self {
         Self { is_independent: independent, ..self }
     }
 
-    /// The operations with no repeats, and where each of the batch's is among them.
+    /// The operations without repeats, and for each operation of the batch its index among those.
     pub(crate) fn distinct(&self) -> Result<(Vec<&Operation>, Vec<usize>)> {
         if self.operations.len() > MAX_OPERATIONS {
             fail!(InvalidInput, "a batch has at most {MAX_OPERATIONS} operations");
@@ -163,15 +171,16 @@ impl Batch {
         })
     }
 
-    /// The base program and its text. One from a file is included from its folder, so that it finds
-    /// its neighbours and the folder may move.
+    /// The base program and its text. If it is a file, the text is an `#include` of that file, so
+    /// that it finds the headers beside it and its folder may move.
     pub(crate) fn base(&self) -> Result<(Cow<'_, Program>, Unit)> {
         let (mut program, mut base) = (Cow::Borrowed(&self.base), Unit::of(&self.base)?);
         if let Some((folder, name)) = base.file.take() {
             if name.contains('"') {
                 fail!(InvalidInput, "a batch cannot include {name}: its name has a quote");
             }
-            // The digest is for a cache with no compiler, which looks at no header.
+            // The digest puts the file's contents in the key, since `bundles_only` checks no
+            // header.
             base.source =
                 format!("#include \"{name}\" // {}", Digest::of(&base.source)).into_bytes();
             program.to_mut().include_dirs.insert(0, folder.into());

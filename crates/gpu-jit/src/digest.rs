@@ -12,7 +12,8 @@ impl Digest {
         Self(blake3::hash(bytes).into())
     }
 
-    /// Each part follows its length, so that no two lists run together alike.
+    /// The digest of a list. Each part is prefixed with its length, so `ab, c` differs from `a,
+    /// bc`.
     pub fn of_parts(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         let mut hasher = blake3::Hasher::new();
         for part in parts {

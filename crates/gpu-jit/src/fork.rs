@@ -57,9 +57,10 @@ extern "C" fn in_child() {
     }
 }
 
-/// State of which a child makes its own.
+/// State that a forked child replaces with a copy of its own.
 pub(crate) trait Inherit: Send + Sync {
-    /// It must not wait for a lock, which may never be released.
+    /// Makes the child's copy. It must not wait for a lock, whose holder may not exist in the
+    /// child.
     fn for_child(&self) -> Self;
 }
 
@@ -136,13 +137,14 @@ impl Drop for OwnFile {
         if self.generation == generation() {
             let mut files = lock(&OWN_FILES);
             files.retain(|it| *it != self.file.as_raw_fd());
-            // SAFETY: it is not used again.
+            // SAFETY: this is `drop`, so the file is not used again.
             unsafe { ManuallyDrop::drop(&mut self.file) };
         }
     }
 }
 
-/// Code that takes locks which a child cannot replace.
+/// Marks code, such as a library, that takes locks of its own. If a process forks while a thread is
+/// inside, the child's `enter` fails, since those locks would never be released.
 pub(crate) struct Section {
     name: &'static str,
     /// A generation in the upper half, and how many of its threads are inside in the lower.

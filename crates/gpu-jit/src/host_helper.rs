@@ -19,9 +19,31 @@ use crate::fork::Section;
 pub(crate) const FREE_FUNCTION: &str = "extern \"C\" __attribute__((visibility(\"default\"))) \
     void gpu_jit_free_params(char* block) { delete[] block; }\n";
 
-/// An operation's functions in the library that was built from its host source.
+/// C++ host functions that were compiled and cached with a kernel, such as those that fill in a
+/// CUTLASS kernel's parameters.
 ///
-/// They are `extern "C"`, and named as CUTLASS names them. Each is needed only if it is called.
+/// ```
+/// use gpu_jit::{Backend, Program};
+///
+/// # if !gpu_jit::Toolkit::find().is_ok_and(|it| it.nvcc().is_some()) { return Ok(()) }
+/// # let cache = gpu_jit::Cache::builder().memory_only(true).open()?;
+/// let host = r#"
+///     extern "C" int fill_get_param_size() { return 2; }
+///     extern "C" char* fill_get_params(char value) { return new char[2]{value, value}; }"#;
+/// let device = r#"struct Params { char values[2]; }; extern "C" __global__ void fill(Params) {}"#;
+/// let program = Program::new(device).host_source(host).backend(Backend::Nvrtc);
+/// let artifact = cache.compile(&program, "sm_80".parse()?)?;
+///
+/// type GetParams = unsafe extern "C" fn(value: u8) -> *mut u8;
+/// // SAFETY: the host source has no initialisers, and its functions have these signatures.
+/// let params = unsafe { artifact.host_helper("fill")?.params(|get: GetParams| get(7)) }?;
+/// assert_eq!(params, [7, 7]); // to pass to the launch as `ParamBytes(&params)`
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
+///
+/// The functions are `extern "C"`, and are named as CUTLASS's Python interface names them. `NAME`
+/// is what you give to [`Artifact::host_helper`](crate::Artifact::host_helper). Define only those
+/// that you call.
 ///
 /// ```cpp
 /// int   NAME_get_param_size();
@@ -48,14 +70,14 @@ impl HostHelper {
         let mut loaded = lock(&LOADED);
         let library = match loaded.get(&id) {
             Some(library) => *library,
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller ensures that the library's initialisers are sound.
             None => Box::leak(Box::new(unsafe { open(id, bytes) }?)),
         };
         loaded.insert(id, library);
         Ok(Self { library, name: name.into() })
     }
 
-    /// The function `NAME_suffix`.
+    /// Looks up the function `NAME_suffix`, where `suffix` is the argument.
     ///
     /// # Safety
     /// `F` is an `unsafe extern "C" fn` type with that function's signature.
@@ -63,21 +85,26 @@ impl HostHelper {
     /// # Errors
     /// [`NotFound`](ErrorKind::NotFound) if the library has no such function.
     pub unsafe fn function<F: Copy>(&self, suffix: &str) -> Result<F> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller ensures that `F` is a pointer with that function's signature.
         unsafe { self.symbol(&format!("{}_{suffix}", self.name)) }
     }
 
+    /// # Safety
+    /// `F` is an `unsafe extern "C" fn` type with that symbol's signature.
     unsafe fn symbol<F: Copy>(&self, symbol: &str) -> Result<F> {
         const { assert!(size_of::<F>() == size_of::<usize>(), "F must be a function pointer") };
-        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        // SAFETY: the caller ensures that `F` is the symbol's type, and the library is never
+        // unloaded.
         match unsafe { self.library.get::<F>(symbol) } {
             Ok(function) => Ok(*function),
             Err(_) => fail!(NotFound, "the host source has no extern \"C\" function {symbol}"),
         }
     }
 
+    /// # Safety
+    /// `NAME_suffix` takes nothing, returns an `int`, and is sound to call.
     unsafe fn size(&self, suffix: &str) -> Result<usize> {
-        // SAFETY: the caller vouches for the signature and the function.
+        // SAFETY: the caller ensures that the function has this signature and is sound to call.
         let size = unsafe { self.function::<unsafe extern "C" fn() -> c_int>(suffix)?() };
         match usize::try_from(size) {
             Ok(size) => Ok(size),
@@ -85,42 +112,38 @@ impl HostHelper {
         }
     }
 
-    /// Calls `NAME_get_param_size`.
+    /// Calls `NAME_get_param_size`, which returns the size of the kernel's parameter block in
+    /// bytes.
     ///
     /// # Safety
-    /// That function has the signature above, and is sound.
+    /// That function takes nothing, returns an `int`, and is sound to call.
     ///
     /// # Errors
     /// [`NotFound`](ErrorKind::NotFound) if it is missing;
     /// [`InvalidData`](ErrorKind::InvalidData) if the size is negative.
     pub unsafe fn param_size(&self) -> Result<usize> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller ensures that the function is `int ()` and is sound to call.
         unsafe { self.size("get_param_size") }
     }
 
     /// Calls `NAME_shared_memory_size`, for [`Grid::shared_memory`](gpu_core::Grid::shared_memory).
     ///
     /// # Safety
-    /// That function has the signature above, and is sound.
+    /// That function takes nothing, returns an `int`, and is sound to call.
     ///
     /// # Errors
     /// As for [`param_size`](Self::param_size).
     #[doc(alias = "shared_memory_capacity")]
     pub unsafe fn shared_memory_size(&self) -> Result<usize> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller ensures that the function is `int ()` and is sound to call.
         unsafe { self.size("shared_memory_size") }
     }
 
-    /// Hands `NAME_get_params` to `call`, copies the block that comes back, and frees it. Pass the
-    /// copy to a launch as [`ParamBytes`](gpu_core::ParamBytes).
+    /// Gets the kernel's parameter block from `NAME_get_params`.
     ///
-    /// ```no_run
-    /// # fn example(helper: gpu_jit::HostHelper) -> gpu_jit::Result<()> {
-    /// type GetParams = unsafe extern "C" fn(rows: i32, scale: f32) -> *mut u8;
-    /// // SAFETY: that is the signature in the host source.
-    /// let params = unsafe { helper.params(|get: GetParams| get(128, 0.5))? };
-    /// # Ok(()) }
-    /// ```
+    /// `call` receives that function, and calls it with your arguments. The block that it returns
+    /// is copied and freed. Pass the copy to a launch as [`ParamBytes`](gpu_core::ParamBytes).
+    /// [`HostHelper`] has an example.
     ///
     /// # Safety
     /// As for [`function`](Self::function) and [`param_size`](Self::param_size). `call` returns null,
@@ -130,7 +153,8 @@ impl HostHelper {
     /// As for those two; [`InvalidInput`](ErrorKind::InvalidInput) if `call` returns null.
     #[doc(alias = "get_args")]
     pub unsafe fn params<F: Copy>(&self, call: impl FnOnce(F) -> *mut u8) -> Result<Vec<u8>> {
-        // SAFETY: the caller vouches for its functions and the block; ours is `FREE_FUNCTION`.
+        // SAFETY: the caller ensures both functions' signatures, and that the block has `size`
+        // initialised bytes from `new char[]`. `free` is `FREE_FUNCTION`, which is `delete[]`.
         unsafe {
             let free: unsafe extern "C" fn(*mut u8) = self.symbol("gpu_jit_free_params")?;
             let size = self.param_size()?;
@@ -153,7 +177,8 @@ unsafe fn open(id: Digest, bytes: &[u8]) -> Result<Library> {
     file.write_all(bytes)?;
     let path = path_for(id, &file);
     let open = |path: &str, flags| {
-        // SAFETY: the caller vouches for the library, and the driver may be loaded at any time.
+        // SAFETY: the caller ensures that the library's initialisers are sound, and the driver's
+        // may run at any time.
         unsafe { Library::open(Some(path), flags) }.map_err(|error| {
             std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
         })
@@ -179,9 +204,9 @@ unsafe fn open(id: Digest, bytes: &[u8]) -> Result<Library> {
     })
 }
 
-/// A spelling of the file's path that only this library has, whichever copy of this crate loads
-/// it. The loader knows libraries by name, and would answer with an earlier one whose descriptor
-/// had the same number.
+/// A path to `file` that is unique to the library `id`: the digest's bits, spelled as `/` and `./`.
+/// The dynamic loader knows libraries by path, so for a plain `/proc/self/fd/N` it would return an
+/// earlier library whose descriptor had the same number.
 fn path_for(id: Digest, file: &File) -> String {
     let bits = String::from_iter(id.0.map(|byte| format!("{byte:08b}")));
     let detour = bits.replace('0', "/").replace('1', "./");

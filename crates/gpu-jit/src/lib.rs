@@ -13,6 +13,8 @@ mod digest;
 mod environment;
 mod file_system;
 mod fork;
+#[cfg(any(doc, doctest))]
+pub mod guide;
 mod headers;
 mod host_helper;
 mod parallel;

@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use gpu_core::{Error, Result, fail};
 
-/// A compiler of device code.
+/// The compiler that builds device code, for [`Program::backend`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
@@ -39,7 +39,7 @@ impl FromStr for Backend {
     }
 }
 
-/// The form of the compiled code.
+/// Whether to compile to a cubin or to PTX, for [`Program::output`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Output {
@@ -68,16 +68,24 @@ pub(crate) enum Cutlass {
     At(PathBuf),
 }
 
-/// CUDA source and how to compile it. Nothing is read or checked until it is compiled.
+/// CUDA C++ source, and the options to compile it with.
+///
+/// Nothing is read or checked until you give it to [`Cache::compile`](crate::Cache::compile).
 ///
 /// ```
 /// use gpu_jit::Program;
 ///
-/// let program = Program::new("#include \"tile.h\"\ntemplate <class T> __global__ void fill(T*) {}")
+/// let source = r#"#include "tile.h"
+///     template <class T> __global__ void fill(T* x) { *x = tile; }"#;
+/// let program = Program::new(source)
 ///     .header("tile.h", "constexpr int tile = TILE;")
 ///     .define("TILE", 64)
 ///     .flag("--use_fast_math")
 ///     .kernel("fill<float>");
+/// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+/// # let cache = gpu_jit::Cache::builder().memory_only(true).open()?;
+/// assert!(cache.compile(&program, "sm_80".parse()?)?.symbol("fill<float>").is_some());
+/// # Ok::<(), gpu_jit::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -98,7 +106,7 @@ pub struct Program {
 }
 
 impl Program {
-    /// A program of this source. A byte order mark, CRLF and Latin-1 comments do no harm.
+    /// A program with this source text. It may have a byte order mark, CRLF and Latin-1 comments.
     pub fn new(source: impl AsRef<[u8]>) -> Self {
         Self { source: Source::Text(source.as_ref().into()), ..Self::default() }
     }
@@ -109,13 +117,17 @@ impl Program {
         Self { source: Source::File(path.into()), ..Self::default() }
     }
 
-    /// What logs and listings call it. The default is its file's name, or `program.cu`.
+    /// Sets the name that logs and listings show. The default is its file's name, or `program.cu`.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// Asks for a kernel or a variable by a C++ name expression, such as `scale<float>` or
-    /// `&tables::gamma`. This instantiates a template. `extern "C"` names need no asking.
+    /// Names a kernel or a variable that you will look up, by a C++ expression such as
+    /// `scale<float>` or `&tables::gamma`.
+    ///
+    /// This instantiates a template, and records the mangled symbol, so that
+    /// [`Loaded::kernel`](crate::Loaded::kernel) accepts the same expression. It is not needed for
+    /// `extern "C"` names.
     pub fn kernel(mut self, expression: impl Into<String>) -> Self {
         self.kernels.push(expression.into());
         self
@@ -141,16 +153,17 @@ impl Program {
 
     /// Passes a flag to the device compiler, such as `-lineinfo` or `-Xptxas -v`.
     ///
-    /// Compiling refuses flags that choose the output or the architecture, and those that make
-    /// the compiler read what the cache cannot follow, such as `-pch` and `--options-file`.
-    /// nvcc's flags that change nothing under NVRTC, such as `-O3`, are accepted there.
+    /// Compiling fails if a flag chooses the output or the architecture, or makes the compiler read
+    /// files that the cache cannot check, as `-pch` and `--options-file` do. NVRTC is not given
+    /// nvcc's flags that would change nothing there, such as `-O3`.
     pub fn flag(mut self, flag: impl Into<String>) -> Self {
         self.flags.push(flag.into());
         self
     }
 
-    /// Adds source that nvcc builds into a shared library: see [`HostHelper`](crate::HostHelper).
-    /// It shares the program's headers, include folders, macros and `-std`, but not its source.
+    /// Sets C++ source that nvcc builds into a shared library: see
+    /// [`HostHelper`](crate::HostHelper). It shares the program's headers, include folders, macros
+    /// and `-std`, but not its source.
     pub fn host_source(self, source: impl AsRef<[u8]>) -> Self {
         Self { host_source: Some(source.as_ref().into()), ..self }
     }
@@ -167,7 +180,7 @@ impl Program {
         Self { cutlass: Some(Cutlass::Find), ..self }
     }
 
-    /// As [`cutlass`](Self::cutlass), with the copy whose `include` is in `root`.
+    /// As [`cutlass`](Self::cutlass), but with the copy in `root`, the folder that holds `include`.
     pub fn cutlass_at(self, root: impl Into<PathBuf>) -> Self {
         Self { cutlass: Some(Cutlass::At(root.into())), ..self }
     }
@@ -183,7 +196,7 @@ impl Program {
         Self { output, ..self }
     }
 
-    /// If true, it is compiled every time, and the result is stored nowhere.
+    /// If true, the program is compiled every time, and the result is not stored.
     pub fn bypass_cache(self, bypass: bool) -> Self {
         Self { bypasses_cache: bypass, ..self }
     }

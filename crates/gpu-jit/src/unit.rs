@@ -13,7 +13,7 @@ const MAX_TEXT: usize = 256 << 20;
 const MAX_NAME: usize = 255;
 pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
-/// What one run of the compilers takes, and one entry stands for.
+/// The text that one run of the compilers takes, and that one entry stands for.
 #[derive(Clone, Debug)]
 pub(crate) struct Unit {
     pub name: String,
@@ -21,7 +21,8 @@ pub(crate) struct Unit {
     pub host_source: Option<Vec<u8>>,
     /// The absolute folder and the name of the file that the source was read from.
     pub file: Option<(String, String)>,
-    /// It may be compiled together with others, so it must not answer for a program of its text.
+    /// It is an operation of an independent batch. Its code may hold other operations too, so its
+    /// key must differ from that of a plain program with the same text.
     pub is_independent: bool,
 }
 

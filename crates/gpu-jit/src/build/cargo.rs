@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::compiler::{KEYED, Plan};
 use crate::store::Entry;
 
-/// Besides those that nvcc is run with, they choose the compilers or change their flags.
+/// The variables that choose the compilers or change their flags, besides those in `KEYED`.
 const VARIABLES: &str = "CUDA_HOME CUDA_PATH CONDA_PREFIX VIRTUAL_ENV PYTHONPATH CUTLASS_PATH CPATH \
     CPLUS_INCLUDE_PATH NVCC_CCBIN NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS NVRTC_APPEND_FLAGS";
 
@@ -16,7 +16,7 @@ pub(super) struct Inputs {
     files: BTreeSet<PathBuf>,
     /// Where a new file would be compiled, or would shadow or replace a header.
     folders: BTreeSet<PathBuf>,
-    /// Nothing can tell when some code is stale.
+    /// Some code cannot be checked for staleness, so the script must run on every build.
     is_untracked: bool,
 }
 
@@ -31,7 +31,7 @@ impl Inputs {
 
     pub fn add(&mut self, plan: &Plan<'_>, entry: &Entry) {
         let Some(manifest) = &entry.manifest else { return self.is_untracked = true };
-        self.files.extend(manifest.files(&plan.roots).chain(plan.programs()).map(PathBuf::from));
+        self.files.extend(manifest.files(&plan.roots).chain(plan.tools()).map(PathBuf::from));
         self.files.extend(plan.options.source_file().map(PathBuf::from));
         // Cargo looks at every file under a folder, so the toolkit's and the system's are left out.
         let real = |path: &str| Path::new(".").join(path).canonicalize().ok();
@@ -39,9 +39,10 @@ impl Inputs {
         let is_own = |path: &Path| own.iter().any(|it| path.starts_with(it));
         for (root, path, has_header) in manifest.folders(&plan.roots) {
             let Some((root, folder)) = real(root).zip(real(&path)) else { continue };
-            // `..` and links lead out of those folders, but one above them may hold anything.
+            // `..` and symbolic links can lead out of the user's folders. Watch such a folder if a
+            // header was read there, unless it is a parent of the root, which may hold anything.
             let is_beside = has_header && is_own(&root) && !root.starts_with(&folder);
-            // As it is spelled, so that cargo sees a link that is turned to another folder.
+            // Unresolved, so that cargo notices when a symbolic link gets another target.
             self.folders.extend((is_own(&folder) || is_beside).then(|| path.into()));
         }
     }

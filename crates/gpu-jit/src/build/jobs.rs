@@ -18,7 +18,8 @@ static CARGOS: LazyLock<Option<Client>> = LazyLock::new(|| {
 /// The results in the order of `jobs`.
 pub(super) fn run<J: Sync, R: Send>(jobs: &[J], work: impl Fn(&J) -> R + Sync) -> Result<Vec<R>> {
     let client = CARGOS.clone().map_or_else(|| Client::new(cores() - 1), Ok)?;
-    // `None` is the token that the script itself runs on. It goes round here, and never to cargo.
+    // `None` is the token that the script itself runs on. It is passed between our jobs, and is
+    // never returned to cargo.
     let (give, tokens) = mpsc::channel::<Option<Acquired>>();
     let _ = give.send(None);
     let from_cargo = give.clone();

@@ -15,7 +15,7 @@ impl Shown {
     fn news(&mut self, log: &str) -> Option<String> {
         let all = diagnostics(log);
         let is_placed = all.iter().any(|it| it.headline.is_some());
-        // What has no place is a summary, or a report of ptxas that belongs to this module.
+        // A log with no source position is a summary or ptxas's report, and belongs to this module.
         let mut has_news = (!is_placed || log.contains("ptxas ")) && self.0.insert(log.into());
         let mut text = String::new();
         for diagnostic in all {

@@ -18,11 +18,11 @@ use crate::store::Bundle;
 use crate::unit::Unit;
 use cargo::Inputs;
 
-/// The kernels of a `build.rs`, compiled into a bundle or PTX files in `OUT_DIR`.
+/// Compiles kernels in a `build.rs`, into a bundle or PTX files in `OUT_DIR`.
 ///
-/// They go through the user's cache, so after `cargo clean` none is compiled, and after an edit only
-/// those that read the file. Compiles run side by side within cargo's jobs. Cargo is told of every
-/// header that was read, and shows the compilers' warnings.
+/// Compiles go through the user's cache, so `cargo clean` causes none, and an edit recompiles only
+/// the programs that read the file. They run in parallel within cargo's limit on jobs. Cargo is
+/// told of every header that was read, and shows the compilers' warnings.
 ///
 /// ```
 /// use gpu_jit::{Build, Program};
@@ -44,7 +44,8 @@ use cargo::Inputs;
 ///
 /// The application embeds the bundle with [`Bundle::from_bytes`], and asks a cache that is
 /// [`bundles_only`](CacheBuilder::bundles_only) for the same source, as from `include_str!`, with the
-/// same flags and name expressions.
+/// same flags and name expressions. The guide [Shipping compiled kernels](crate::guide::shipping)
+/// shows both sides.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Build {
@@ -73,14 +74,14 @@ impl Build {
         Self { base, ..Self::default() }
     }
 
-    /// Adds source files, each a module of its own. A folder stands for the `.cu` and `.CU` files
-    /// in it and in its subfolders, but for hidden ones.
+    /// Adds source files, each of which becomes a module. A folder stands for the `.cu` and `.CU`
+    /// files in it and in its subfolders, except hidden ones.
     pub fn files(mut self, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         self.items.extend(paths.into_iter().map(|it| Item::Path(it.into())));
         self
     }
 
-    /// Adds a program with options of its own.
+    /// Adds a program. It keeps its own options, and gets none of `base`.
     pub fn program(mut self, program: Program) -> Self {
         self.items.push(Item::Module(Module::Compiled(program.into())));
         self
@@ -92,13 +93,14 @@ impl Build {
         self
     }
 
-    /// Adds architectures, as [`Device::arch`](gpu_core::Device::arch) names them: `sm_80`, `sm_90a`.
+    /// Adds architectures to compile for, as [`Device::arch`](gpu_core::Device::arch) names them:
+    /// `sm_80`, `sm_90a`.
     pub fn architectures(mut self, names: impl IntoIterator<Item = impl ToString>) -> Self {
         self.architectures.extend(names.into_iter().map(|it| it.to_string()));
         self
     }
 
-    /// The cache to compile through, instead of the default one.
+    /// Sets the cache to compile through, instead of the default one.
     pub fn cache(self, cache: CacheBuilder) -> Self {
         Self { cache, ..self }
     }
@@ -228,7 +230,7 @@ fn sources_in(top: &Path, inputs: &mut Inputs) -> Result<Vec<PathBuf>> {
         if !seen.insert(folder.canonicalize().map_err(about("reading", &folder))?) {
             continue;
         }
-        // Each, since cargo cannot watch one that holds `target`.
+        // Each folder is named by itself, since cargo cannot watch a parent that holds `target`.
         inputs.add_folder(&folder);
         let paths = fs::read_dir(&folder).and_then(|all| all.map(|it| Ok(it?.path())).collect());
         let mut paths: Vec<PathBuf> = paths.map_err(about("reading", &folder))?;

@@ -7,7 +7,7 @@ use gpu_core::Result;
 
 use super::shared::Shared;
 use super::{Cache, Inner};
-use crate::compiler::{Machine, PrecompiledHeaders, Slots};
+use crate::compiler::{Machine, Permits, PrecompiledHeaders};
 use crate::environment::{self, parse_size};
 use crate::fork::PerProcess;
 use crate::store::{Bundle, Disk, KeyLocks, Memory, default_folder};
@@ -16,8 +16,18 @@ use crate::toolkit::Toolkit;
 const DEFAULT_MAX_SIZE: u64 = 4 << 30;
 const DEFAULT_MAX_MEMORY: u64 = 256 << 20;
 
-/// Settings for a [`Cache`]. One that is not made here comes from the variable that its method
-/// names, if that is set.
+/// Settings for a [`Cache`], from [`Cache::builder`].
+///
+/// A setting that you leave out comes from the environment variable that its method names, if that
+/// is set.
+///
+/// ```
+/// # let folder = tempfile::tempdir()?;
+/// let cache = gpu_jit::Cache::builder().folder(folder.path()).max_size(500 << 20).open()?;
+/// assert_eq!(cache.folder(), Some(folder.path()));
+/// assert_eq!(cache.stats()?.max_size, 500 << 20);
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CacheBuilder {
@@ -36,25 +46,25 @@ pub struct CacheBuilder {
 }
 
 impl CacheBuilder {
-    /// The disk tier's folder (`GPU_JIT_CACHE_DIR`). The default is `gpu-jit` in the user's cache
-    /// folder. A missing one is created, for this user alone.
+    /// Sets the folder of the disk tier (`GPU_JIT_CACHE_DIR`). The default is `gpu-jit` in the
+    /// user's cache folder. If it is missing, it is created for this user alone.
     pub fn folder(self, folder: impl Into<PathBuf>) -> Self {
         Self { folder: Some(folder.into()), ..self }
     }
 
-    /// If true, there is no disk tier.
+    /// If true, the cache uses no folder. Bundles and the shared server are still used.
     pub fn memory_only(self, memory_only: bool) -> Self {
         Self { is_memory_only: memory_only, ..self }
     }
 
-    /// The disk tier's cap (`GPU_JIT_MAX_SIZE`, such as `500M`), 4 GiB by default. Past it the
-    /// least recently used entries go, and the file shrinks.
+    /// Limits the size of the disk tier (`GPU_JIT_MAX_SIZE`, such as `500M`), by default to 4 GiB.
+    /// Beyond that the least recently used entries are removed, and the file shrinks.
     pub fn max_size(self, bytes: u64) -> Self {
         Self { max_size: Some(bytes), ..self }
     }
 
-    /// The memory tier's cap, 256 MiB by default. What it evicts is unloaded from the device once
-    /// you hold no artifact or kernel of it.
+    /// Limits the size of the memory tier, by default to 256 MiB. Code that it evicts is unloaded
+    /// from the device once you hold no artifact or kernel of it.
     pub fn max_memory(self, bytes: usize) -> Self {
         Self { max_memory: Some(bytes as u64), ..self }
     }
@@ -65,33 +75,39 @@ impl CacheBuilder {
         Self { trusts_shared: Some(trust), ..self }
     }
 
-    /// The toolkit to compile with, instead of what [`Toolkit::find`] gives on the first compile.
+    /// Sets the toolkit to compile with. By default the first compile calls [`Toolkit::find`].
     pub fn toolkit(self, toolkit: Toolkit) -> Self {
         Self { toolkit: Some(toolkit), ..self }
     }
 
-    /// The most compilers that this cache runs at once: by default, one for each core. Fewer run
-    /// if memory is short.
+    /// Limits how many compilers this cache runs at once, by default to one for each core. Fewer
+    /// run if memory is short.
     pub fn max_parallel(self, compilers: usize) -> Self {
         Self { max_parallel: Some(compilers.max(1)), ..self }
     }
 
-    /// Runs each NVRTC compile in a process of this `gpu-jit` command (`GPU_JIT_WORKER`), since
-    /// NVRTC's threads parse one at a time. If the worker fails, the compile runs here, with a warning.
+    /// Runs each NVRTC compile in a process of its own, by the `gpu-jit` command at this path
+    /// (`GPU_JIT_WORKER`).
+    ///
+    /// That speeds up parallel compiles, since within one process NVRTC's threads parse one at a
+    /// time. If the worker fails, the compile runs in this process, with a warning.
     pub fn worker(self, command: impl Into<PathBuf>) -> Self {
         Self { worker: Some(command.into()), ..self }
     }
 
-    /// Adds a read-only layer under the disk tier. Layers are searched in the order added, and
-    /// then the files in `GPU_JIT_BUNDLES`, a list like `PATH`.
+    /// Adds a bundle, which is searched after the disk tier and never written. Bundles are searched
+    /// in the order added, and then the files in `GPU_JIT_BUNDLES`, a list like `PATH`.
     pub fn bundle(mut self, bundle: Bundle) -> Self {
         self.bundles.push(bundle);
         self
     }
 
-    /// If true, programs are served from the bundles by their source, options and architecture
-    /// alone (`GPU_JIT_BUNDLES_ONLY`). No toolkit, header, folder or server is looked at, so an
-    /// edited header goes unnoticed. A miss is an error that says what to precompile.
+    /// If true, the cache never compiles, and takes programs only from its bundles
+    /// (`GPU_JIT_BUNDLES_ONLY`).
+    ///
+    /// They are found by their source, options and architecture alone. No toolkit, header, folder
+    /// or server is looked at, so an edited header goes unnoticed. A miss is an error that says
+    /// what to precompile. [`Bundle`] has an example.
     pub fn bundles_only(self, bundles_only: bool) -> Self {
         Self { is_bundles_only: Some(bundles_only), ..self }
     }
@@ -106,8 +122,8 @@ impl CacheBuilder {
 
     /// Opens the cache. It looks for no toolkit and reaches no server yet.
     ///
-    /// A tier that cannot be used is left out with one warning: a folder that is missing,
-    /// read-only or untrusted, or a bundle or a server that a variable names wrongly.
+    /// A tier that cannot be used is left out with one warning: a folder that cannot be created or
+    /// is not trusted, or a bundle or a server that a variable names wrongly.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a malformed size, switch or `Remote`.
@@ -150,7 +166,7 @@ impl CacheBuilder {
             shared: Shared::open(),
             precompiled_headers: PrecompiledHeaders::default(),
             locks: KeyLocks::default(),
-            slots: Slots::new(self.max_parallel),
+            permits: Permits::new(self.max_parallel),
             worker: self.worker.or_else(|| environment::path("GPU_JIT_WORKER")),
         }))))
     }

@@ -20,7 +20,8 @@ const MAX_COMPARED: usize = 2_000;
 
 /// What a bundle is searched by.
 pub(super) struct Request {
-    /// They name no header, so several entries can answer to them. The other fields choose one.
+    /// The request's facets name no header, so several entries can match. The other fields choose
+    /// among those.
     pub facets: Facets,
     pub name: String,
     pub folders: Vec<String>,
@@ -57,7 +58,8 @@ impl Request {
 impl Inner {
     pub(super) fn precompiled(&self, options: &Options<'_>, unit: &Unit) -> Result<Artifact> {
         let request = Request::new(options, unit);
-        // The code tells, since `-rdc` may have come from the environment of the bundle's maker.
+        // Only the code shows whether it is relocatable, since `-rdc` may have come from an
+        // environment variable where the bundle was made.
         let found = self.in_a_bundle(&request)?;
         if found.as_ref().is_none_or(|it| Linker::is_relocatable(it.image())) {
             let link = Request::of_link(slice::from_ref(&request), options.arch, Rule::IfPossible);

@@ -12,12 +12,29 @@ use crate::store::Entry;
 use crate::unit::Unit;
 
 impl Cache {
-    /// Why [`compile`](Self::compile) would miss on this machine: a sentence for each difference
-    /// from the nearest entry, such as `include/tile.h changed`. It is empty for a hit. It compiles
-    /// nothing, and does not ask the shared server.
+    /// Says why [`compile`](Self::compile) would miss on this machine, or returns nothing for a
+    /// hit.
+    ///
+    /// There is a sentence for each difference from the most similar entry. It compiles nothing,
+    /// and does not ask the shared server.
+    ///
+    /// ```
+    /// # use gpu_jit::Program;
+    /// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+    /// # let folder = tempfile::tempdir()?;
+    /// # let cache = gpu_jit::Cache::builder().folder(folder.path()).open()?;
+    /// let (program, arch) = (Program::new("__global__ void nothing() {}"), "sm_80".parse()?);
+    /// cache.compile(&program, arch)?;
+    /// assert!(cache.explain(&program, arch)?.is_empty());
+    /// assert_eq!(
+    ///     cache.explain(&program, "sm_86".parse()?)?,
+    ///     ["the architecture changed from sm_80 to sm_86"]
+    /// );
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
-    /// As for [`compile`](Self::compile), apart from the compiler's refusal; the disk tier's.
+    /// Those of [`compile`](Self::compile) except `Compile`, and any failure to read the disk tier.
     pub fn explain(&self, program: &Program, arch: Arch) -> Result<Vec<String>> {
         let (cache, options, unit) = (&self.0, Options::new(program, arch)?, Unit::of(program)?);
         if cache.is_bundles_only {

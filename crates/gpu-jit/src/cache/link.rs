@@ -20,8 +20,9 @@ use crate::unit::Unit;
 const MAX_PARTS: usize = 10_000;
 
 impl Cache {
-    /// Compiles the programs as relocatable code, and links them into one cubin, so that each can
-    /// use the others' functions and variables, and a kernel can launch a kernel.
+    /// Compiles the programs as relocatable code, and links them into one cubin.
+    ///
+    /// Each can then use the others' functions and variables, and a kernel can launch a kernel.
     ///
     /// Each program and the link are cached on their own, so after an edit only that program is
     /// compiled. The result is a hit only if all of them were. It has every program's name
@@ -48,10 +49,10 @@ impl Cache {
     /// nvJitLink. [`InvalidInput`](ErrorKind::InvalidInput) for no programs, one that asks for PTX,
     /// or more than one with host source.
     pub fn link(&self, programs: &[Program], arch: Arch) -> Result<Artifact> {
-        self.link_on(self.0.slots.limit(), programs, arch)
+        self.link_on(self.0.permits.limit(), programs, arch)
     }
 
-    /// With the programs compiled on so many threads.
+    /// As [`link`](Self::link), but it compiles the programs on this many threads.
     pub(crate) fn link_on(
         &self,
         threads: usize,
@@ -77,7 +78,8 @@ impl Cache {
 }
 
 impl Inner {
-    /// Links each by itself. Those that share their code, as in a batch, share the result.
+    /// Links each artifact by itself, if it can be. Those that share their code, as in a batch,
+    /// share the result.
     pub(super) fn link_each_if_possible(
         &self,
         mut artifacts: Vec<Artifact>,
@@ -102,7 +104,8 @@ impl Inner {
         Ok(artifacts)
     }
 
-    /// An artifact for each list of parts. The lists differ in their entries, and not in their code.
+    /// Links each list of parts. All lists have the same code under different entries, so the
+    /// linker runs at most once.
     fn link_alike(
         &self,
         linker: &Linker,
@@ -146,7 +149,8 @@ fn run(linker: &Linker, parts: &[Artifact], arch: Arch, rule: Rule) -> Result<(C
     match linker.link(&parts, arch) {
         Err(error) if rule == Rule::IfPossible && error.kind() == ErrorKind::Compile => {
             tracing::warn!("{} is left unlinked: {error}", parts[0].0);
-            // Any other refusal may pass, as when the device runtime could not be read.
+            // Only an undefined reference is cached. Another failure may be temporary, as when the
+            // device runtime could not be read.
             unlinked().map(|(code, _)| (code, error.to_string().contains("Undefined reference")))
         }
         result => result,

@@ -22,7 +22,7 @@ pub(super) enum Rule {
     IfPossible,
 }
 
-/// The facets that need no toolkit, from the parts' requests.
+/// The facets of a link that need no toolkit, made from the parts' requests.
 pub(super) fn request(parts: impl Iterator<Item = Digest>, arch: Arch, rule: Rule) -> Facets {
     let mut facets = Facets::default();
     facets.add_digest("source", Digest::of_parts(parts));

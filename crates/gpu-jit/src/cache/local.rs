@@ -25,7 +25,7 @@ impl<'a> Checker<'a> {
         Self { scope, last: RefCell::default() }
     }
 
-    /// Fresh stamps if the entry's headers are as they were.
+    /// Returns fresh stamps if the entry's headers are unchanged, and otherwise `None`.
     pub fn check(&self, entry: &Arc<Entry>, known: &Stamps) -> Option<Stamps> {
         let mut last = self.last.borrow_mut();
         if last.as_ref().is_none_or(|(checked, _)| checked.manifest != entry.manifest) {
@@ -39,7 +39,8 @@ impl<'a> Checker<'a> {
 }
 
 impl Inner {
-    /// Tells whether all are found now.
+    /// Looks for each missing artifact in memory, on disk and in the bundles. Returns whether all
+    /// have now been found.
     pub(super) fn find_locally(&self, scope: Scope<'_>, wanted: &mut [Wanted]) -> bool {
         let checker = Checker::new(scope);
         for Wanted { key, found, .. } in wanted.iter_mut().filter(|it| it.found.is_none()) {

@@ -12,17 +12,17 @@ use crate::headers::Stamps;
 use crate::program::Backend;
 use crate::store::{Bundle, BundleWriter, Disk, Entry, Row};
 
-/// An entry on disk, from [`Cache::entries`].
+/// A description of one compiled program in the cache's folder, from [`Cache::entries`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct EntryInfo {
-    /// 64 hexadecimal digits, the same in every cache and bundle that holds it.
+    /// Its id: 64 hexadecimal digits, the same in every cache and bundle that holds it.
     pub id: String,
     /// The name of its program, or of its operation.
     pub name: String,
-    /// What it was compiled for.
+    /// The architecture that it was compiled for.
     pub arch: Arch,
-    /// What it was compiled with.
+    /// The compiler that built it.
     pub backend: Backend,
     /// Its code's size before compression. The entries of a batch share that code.
     pub code_bytes: u64,
@@ -30,7 +30,7 @@ pub struct EntryInfo {
     pub header_count: usize,
     /// When it was last stored or hit.
     pub last_used: SystemTime,
-    /// Whether a build of the same program from other headers or compilers was used later.
+    /// Whether the same program, built from other headers or by another compiler, was used later.
     pub is_superseded: bool,
 }
 
@@ -42,9 +42,9 @@ pub struct Stats {
     pub entries: usize,
     /// How many compiled modules those share.
     pub modules: usize,
-    /// What its files take, with SQLite's log, which the cap does not count.
+    /// The size of its files in bytes. That includes SQLite's log, which `max_size` does not limit.
     pub size: u64,
-    /// Its cap.
+    /// The limit on its database's size, in bytes.
     pub max_size: u64,
 }
 
@@ -52,7 +52,7 @@ pub struct Stats {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Verification {
-    /// How many entries are sound.
+    /// How many entries are intact.
     pub sound: usize,
     /// How many were damaged, and are now removed.
     pub damaged: usize,
@@ -64,14 +64,32 @@ pub struct Verification {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Imported {
-    /// How many entries the cache did not have. Past its cap, later ones evict earlier ones.
+    /// How many entries the cache did not have. If they pass its size limit, some are evicted
+    /// again.
     pub new: usize,
-    /// How many were left out, since nothing could tell when they are stale.
+    /// How many were left out because their headers cannot be checked, as with `__DATE__`.
     pub skipped: usize,
 }
 
-/// These block on the disk tier. Each fails with [`NotFound`](ErrorKind::NotFound) if there is
-/// none, and with the file system's errors.
+/// Managing the cache's folder.
+///
+/// These calls block on the disk. Each fails with [`NotFound`](ErrorKind::NotFound) if the cache
+/// has no folder, and may fail with an error of the file system.
+///
+/// ```
+/// use gpu_jit::{Bundle, Program};
+///
+/// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+/// # let folder = tempfile::tempdir()?;
+/// # let cache = gpu_jit::Cache::builder().folder(folder.path()).open()?;
+/// # let path = folder.path().join("kernels.bundle");
+/// cache.compile(&Program::new("__global__ void nothing() {}"), "sm_80".parse()?)?;
+/// assert_eq!(cache.export(&path, &cache.entries()?)?, 1);
+/// assert_eq!(cache.prune(0)?, 1);
+/// assert_eq!(cache.import(&Bundle::open(&path)?)?.new, 1);
+/// assert_eq!(cache.verify()?.sound, 1);
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
 impl Cache {
     fn disk(&self) -> Result<&Disk> {
         match &self.0.disk {
@@ -80,14 +98,14 @@ impl Cache {
         }
     }
 
-    /// Counts what is on disk.
+    /// Counts the entries and bytes in the cache's folder.
     pub fn stats(&self) -> Result<Stats> {
         let disk = self.disk()?;
         let (entries, modules) = disk.counts()?;
         Ok(Stats { entries, modules, size: disk.bytes(), max_size: disk.max_size() })
     }
 
-    /// The sound entries on disk, the most recently used first.
+    /// Lists the intact entries in the cache's folder, the most recently used first.
     pub fn entries(&self) -> Result<Vec<EntryInfo>> {
         let mut seen = HashSet::new();
         let describe = |row: Row| {
@@ -142,17 +160,18 @@ impl Cache {
         Ok(found)
     }
 
-    /// Removes the least recently used entries until the database takes at most `max_size`, and
-    /// gives how many went. With 0, all go.
+    /// Removes the least recently used entries until the database takes at most `max_size` bytes,
+    /// and returns how many it removed. With 0, it removes all.
     pub fn prune(&self, max_size: u64) -> Result<usize> {
         self.disk()?.prune(max_size)
     }
 
-    /// Writes these entries to a bundle, as [`Bundle::write`] does, and gives how many there are.
-    /// A link brings those of its parts that the cache still has.
+    /// Writes these entries to a bundle, as [`Bundle::write`] does, and returns how many it wrote.
+    /// A linked entry is written with those of its parts that the cache still has.
     ///
-    /// It is also [`NotFound`](ErrorKind::NotFound) if one has been removed since it was listed,
-    /// and [`InvalidData`](ErrorKind::InvalidData) while any entry is damaged.
+    /// # Errors
+    /// [`NotFound`](ErrorKind::NotFound) if an entry has been removed since it was listed;
+    /// [`InvalidData`](ErrorKind::InvalidData) while any entry of the cache is damaged.
     pub fn export<'a>(
         &self,
         path: impl AsRef<Path>,
@@ -192,9 +211,11 @@ impl Cache {
         writer.finish()
     }
 
-    /// Merges a bundle into the disk tier. Its entries are checked
-    /// like any other before each use. If any is damaged, nothing is imported, and the error is
-    /// [`InvalidData`](ErrorKind::InvalidData).
+    /// Copies a bundle's entries into the cache's folder. Their headers are checked before each
+    /// use, like any other entry's.
+    ///
+    /// # Errors
+    /// [`InvalidData`](ErrorKind::InvalidData) if any entry is damaged. Then nothing is imported.
     pub fn import(&self, bundle: &Bundle) -> Result<Imported> {
         let (disk, mut by_code) = (self.disk()?, Vec::<(Digest, usize)>::new());
         let mut checked = HashSet::new();

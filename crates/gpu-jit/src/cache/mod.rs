@@ -19,7 +19,7 @@ use gpu_core::{Arch, Result};
 
 use crate::artifact::Artifact;
 use crate::batch::Batch;
-use crate::compiler::{Machine, Options, PrecompiledHeaders, Slots};
+use crate::compiler::{Machine, Options, Permits, PrecompiledHeaders};
 use crate::fork::{Inherit, PerProcess};
 use crate::parallel::map_in_parallel;
 use crate::program::Program;
@@ -30,8 +30,27 @@ pub use builder::CacheBuilder;
 pub(crate) use link::relocatable;
 pub use manage::{EntryInfo, Imported, Stats, Verification};
 
-/// Compiled programs: in memory, on disk, in bundles and on a shared server, tried in that order.
-/// Clones share it, and any number of threads and processes may use one folder.
+/// Compiles CUDA programs, and keeps the results so that each is compiled once.
+///
+/// It looks for a result in up to four *tiers*, in this order: memory, a folder on disk, bundles,
+/// and a shared server. Clones share the cache, and any number of threads and processes may use one
+/// folder. See the guide [Compiling and caching a kernel](crate::guide::kernel_cache).
+///
+/// ```
+/// use gpu_jit::{Cache, Origin, Program};
+///
+/// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+/// # let folder = tempfile::tempdir()?;
+/// let (program, arch) = (Program::new("__global__ void nothing() {}"), "sm_80".parse()?);
+/// let cache = Cache::builder().folder(folder.path()).open()?;
+/// assert_eq!(cache.compile(&program, arch)?.origin(), Origin::Compiler);
+/// assert_eq!(cache.compile(&program, arch)?.origin(), Origin::Memory);
+///
+/// // As in the next run of your program.
+/// let cache = Cache::builder().folder(folder.path()).open()?;
+/// assert_eq!(cache.compile(&program, arch)?.origin(), Origin::Disk);
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "ArtifactManager")]
 pub struct Cache(Arc<PerProcess<Inner>>);
@@ -45,7 +64,7 @@ struct Inner {
     machine: Machine,
     precompiled_headers: PrecompiledHeaders,
     locks: KeyLocks,
-    slots: Slots,
+    permits: Permits,
     worker: Option<PathBuf>,
 }
 
@@ -61,7 +80,7 @@ impl Inherit for Inner {
             shared: self.shared.for_child(),
             precompiled_headers: PrecompiledHeaders::default(),
             locks: KeyLocks::default(),
-            slots: self.slots.for_child(),
+            permits: self.permits.for_child(),
             worker: self.worker.clone(),
         }
     }
@@ -71,18 +90,19 @@ impl Inherit for Inner {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress<'a> {
-    /// How many are done, counting this one.
+    /// How many programs are done, counting this one.
     pub finished: usize,
-    /// How many there are.
+    /// How many programs there are in all.
     pub total: usize,
-    /// This one's place in the list.
+    /// This program's index in the list.
     pub index: usize,
-    /// What came of it.
+    /// This program's artifact, or its error.
     pub result: &'a Result<Artifact>,
 }
 
 impl Cache {
-    /// The cache that the environment sets up: by default, `gpu-jit` in the user's cache folder.
+    /// Opens the default cache: `gpu-jit` in the user's cache folder, unless the variables that
+    /// [`CacheBuilder`] names say otherwise.
     ///
     /// # Errors
     /// As for [`CacheBuilder::open`].
@@ -90,7 +110,7 @@ impl Cache {
         Self::builder().open()
     }
 
-    /// Settings to open a cache with.
+    /// Starts the settings for a cache, to choose its folder, limits, bundles or toolkit.
     pub fn builder() -> CacheBuilder {
         CacheBuilder::default()
     }
@@ -100,10 +120,12 @@ impl Cache {
         self.0.disk.as_deref().map(Disk::folder)
     }
 
-    /// The program's code for `arch`, compiled only if no tier has it. It needs no GPU.
+    /// Returns the program's code for `arch`, and compiles it only if the cache does not have it.
     ///
-    /// Every call checks the compiler and each header, so keep the kernel on hot paths. It blocks
-    /// while it compiles, or while another thread, process or machine compiles the same key.
+    /// It needs no GPU. To run the code on one, pass [`Device::arch`](gpu_core::Device::arch), and
+    /// [`load`](Artifact::load) the result. Every call checks the compiler and each header, so call
+    /// this once and keep the kernel. It blocks while it compiles, or while another thread, process
+    /// or machine compiles the same program.
     ///
     /// With the flag `-rdc=true`, a cubin that has a kernel is linked if all its symbols resolve,
     /// and is otherwise left relocatable. [`link`](Self::link) makes an unresolved symbol an error.
@@ -112,14 +134,17 @@ impl Cache {
     /// [`Compile`](crate::ErrorKind::Compile), with a [`CompileError`](crate::CompileError), if the
     /// compiler refuses the source; [`InvalidInput`](crate::ErrorKind::InvalidInput) for a refused
     /// flag or name; [`NotFound`](crate::ErrorKind::NotFound) for a missing toolkit or file, or for
-    /// a miss with [`bundles_only`](CacheBuilder::bundles_only). A failure of a tier is no error.
+    /// a miss with [`bundles_only`](CacheBuilder::bundles_only). A tier that fails only logs a
+    /// warning.
     pub fn compile(&self, program: &Program, arch: Arch) -> Result<Artifact> {
         self.0.serve_one(&Options::new(program, arch)?, Unit::of(program)?)
     }
 
-    /// An artifact for each operation of the batch, in its order. Those that are missing are
-    /// compiled into one module; in an independent batch, one for those with host source and one
-    /// for those without. It blocks as [`compile`](Self::compile) does.
+    /// Compiles a [`Batch`], and returns an artifact for each of its operations, in their order.
+    ///
+    /// The operations that miss are compiled into one module. An independent batch may get two: one
+    /// for those with host source, and one for those without. It blocks as
+    /// [`compile`](Self::compile) does.
     ///
     /// # Errors
     /// As for [`compile`](Self::compile); [`InvalidInput`](crate::ErrorKind::InvalidInput) if two
@@ -152,9 +177,23 @@ impl Cache {
         Ok(places.into_iter().map(|place| served[place].1.clone()).collect())
     }
 
-    /// What [`compile`](Self::compile) gives for each program, with those that miss compiled side
-    /// by side, as far as cores and memory allow. It blocks until all are done, and calls
-    /// `progress` on this thread. For NVRTC, set a [`worker`](CacheBuilder::worker).
+    /// Compiles many programs in parallel, and returns each one's result, in their order.
+    ///
+    /// It runs as many compilers as cores and memory allow, and blocks until all are done. It calls
+    /// `progress` on this thread as each finishes. With NVRTC and large headers, set a
+    /// [`worker`](CacheBuilder::worker).
+    ///
+    /// ```
+    /// # use gpu_jit::Program;
+    /// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+    /// # let cache = gpu_jit::Cache::builder().memory_only(true).open()?;
+    /// let program = Program::new("__global__ void fill(int* x) { *x = VALUE; }");
+    /// let programs = [1, 2].map(|value| program.clone().define("VALUE", value));
+    /// let mut finished = 0;
+    /// let results = cache.compile_all(&programs, "sm_80".parse()?, |it| finished = it.finished);
+    /// assert!(finished == 2 && results.iter().all(Result::is_ok));
+    /// # Ok::<(), gpu_jit::Error>(())
+    /// ```
     pub fn compile_all(
         &self,
         programs: &[Program],
@@ -164,7 +203,7 @@ impl Cache {
         let (mut finished, total) = (0, programs.len());
         map_in_parallel(
             programs,
-            self.0.slots.limit(),
+            self.0.permits.limit(),
             |program| self.compile(program, arch),
             |index, result| {
                 finished += 1;
@@ -176,7 +215,8 @@ impl Cache {
 
 #[cfg(feature = "build")]
 impl Cache {
-    /// Calls `work` with the program's plan, which has the folders of its manifests.
+    /// Calls `work` with the program's plan, which has the roots that its manifest's paths start
+    /// at.
     pub(crate) fn with_plan<T>(
         &self,
         program: &Program,

@@ -50,21 +50,22 @@ impl<'a> Scope<'a> {
     }
 }
 
-/// What an entry says of what was asked for, besides its key.
+/// The fields of an entry that describe what was asked for, besides its key.
 pub(super) struct Label {
     pub request: Digest,
     pub name: String,
     pub folders: Vec<String>,
 }
 
-/// Makes the code for those at these places. Its manifest is `None` if it must not be used again.
+/// Makes the code for the wanted artifacts with these indices. The manifest is `None` if the code
+/// must not be cached.
 type Make<'a> = &'a dyn Fn(&[usize]) -> Result<(Code, Option<Manifest>)>;
 
 pub(super) fn missing_keys(wanted: &[Wanted]) -> Vec<Digest> {
     wanted.iter().filter(|it| it.found.is_none()).map(|it| it.key).collect()
 }
 
-/// Makes one unit of those at these places.
+/// Joins the units with these indices into one.
 pub(super) type Join<'a> = &'a dyn Fn(&[usize]) -> Result<Unit>;
 
 impl Inner {
@@ -84,7 +85,8 @@ impl Inner {
         };
         let artifacts =
             self.compile_units(&Plan::new(&self.machine, options, first)?, units, join)?;
-        // The code tells, since `-rdc` can also come from the environment.
+        // Only the code shows whether it is relocatable, since `-rdc` can come from the
+        // environment.
         match artifacts.iter().any(|it| Linker::is_relocatable(it.image())) {
             true => self.link_each_if_possible(artifacts, options.arch),
             false => Ok(artifacts),
@@ -105,7 +107,7 @@ impl Inner {
             folders: plan.options.given_folders(),
         };
         self.find_or_make(Scope::of(plan), wanted, &label, &|missing| {
-            let _slot = self.slots.take(plan);
+            let _permit = self.permits.take(plan);
             compiler::build(
                 plan,
                 &join(missing)?,
@@ -175,7 +177,8 @@ impl Inner {
         Ok(())
     }
 
-    /// Stores artifacts that share their code. If that came from the server, so did its envelope.
+    /// Stores artifacts that share their code. `fetched` is that code's envelope if it came from
+    /// the server, and then nothing is published back.
     pub(super) fn keep(&self, artifacts: &[Artifact], stamps: Stamps, fetched: Option<&[u8]>) {
         let store = || {
             let sealed_code =

@@ -64,7 +64,7 @@ impl Inner {
         let mut last = None;
         let variants = visit.variants(&missing_keys(wanted));
         for (wanted, variants) in wanted.iter_mut().filter(|it| it.found.is_none()).zip(variants) {
-            // An entry that is reached and refused is worth a warning; one behind a good one is not.
+            // Lazily, so that a damaged entry warns only if no good one comes before it.
             let mut sound = variants
                 .filter_map(|it| it.inspect_err(|it| server.complain(it)).ok().map(Arc::new));
             wanted.found = sound.find_map(|entry| {

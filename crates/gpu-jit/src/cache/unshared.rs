@@ -1,4 +1,4 @@
-//! What stands for `shared.rs` without the feature `redis`.
+//! Replaces `shared.rs` when the feature `redis` is off.
 
 use super::Inner;
 use super::serve::{Scope, Wanted};

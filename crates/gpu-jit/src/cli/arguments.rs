@@ -27,9 +27,9 @@ pub(super) struct Arguments {
 pub(super) enum Command {
     /// Compile a file unless it is cached; the last line of output starts with `hit` or `miss`
     #[command(mut_arg("output", |it| it.required(true)))]
-    Compile(Request),
+    Compile(CompileArguments),
     /// Say why `compile` with the same arguments would miss
-    Explain(Request),
+    Explain(CompileArguments),
     /// Show the cache's folder and size
     Stats,
     /// List the entries, the most recently used first
@@ -73,7 +73,7 @@ pub(super) struct Choice {
 }
 
 #[derive(Args)]
-pub(super) struct Request {
+pub(super) struct CompileArguments {
     /// The CUDA source
     pub file: PathBuf,
     /// Such as sm_80 or sm_90a [default: that of the first GPU]
@@ -120,7 +120,7 @@ pub(super) struct Request {
     pub output: Option<PathBuf>,
 }
 
-impl Request {
+impl CompileArguments {
     pub fn arch(&self) -> Result<Arch> {
         let first_gpu = || Device::new(0).map(|device| device.arch());
         self.arch

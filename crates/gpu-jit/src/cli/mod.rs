@@ -13,7 +13,7 @@ use gpu_core::{ErrorKind, Result, fail};
 
 use crate::environment::about;
 use crate::{Bundle, Cache, EntryInfo, Imported};
-use arguments::{Arguments, Choice, Command, Request};
+use arguments::{Arguments, Choice, Command, CompileArguments};
 
 /// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
@@ -41,12 +41,12 @@ fn run(
     };
     match command {
         Command::Worker { release } => crate::compiler::worker::serve(&release)?,
-        Command::Compile(request) => compile(&open(request.bundles_only)?, &request, out)?,
-        Command::Explain(request) => {
-            let (cache, arch) = (open(request.bundles_only)?, request.arch()?);
-            let reasons = match request.linked()? {
+        Command::Compile(arguments) => compile(&open(arguments.bundles_only)?, &arguments, out)?,
+        Command::Explain(arguments) => {
+            let (cache, arch) = (open(arguments.bundles_only)?, arguments.arch()?);
+            let reasons = match arguments.linked()? {
                 Some(programs) => cache.explain_link(&programs, arch)?,
-                None => cache.explain(&request.program()?, arch)?,
+                None => cache.explain(&arguments.program()?, arch)?,
             };
             reasons.iter().try_for_each(|reason| writeln!(out, "miss: {reason}"))?;
             if reasons.is_empty() {
@@ -104,12 +104,12 @@ fn run(
     Ok(ExitCode::SUCCESS)
 }
 
-fn compile(cache: &Cache, request: &Request, out: &mut dyn Write) -> Result<()> {
-    let Some(output) = &request.output else { fail!(InvalidInput, "name the output with -o") };
+fn compile(cache: &Cache, arguments: &CompileArguments, out: &mut dyn Write) -> Result<()> {
+    let Some(output) = &arguments.output else { fail!(InvalidInput, "name the output with -o") };
     let identity =
         |path: &Path| path.metadata().ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()));
     let mut inputs =
-        request.host.iter().chain([&request.file]).chain(request.link.iter().flatten());
+        arguments.host.iter().chain([&arguments.file]).chain(arguments.link.iter().flatten());
     if identity(output).is_some() && inputs.any(|input| identity(input) == identity(output)) {
         fail!(InvalidInput, "{} is the source; name another output", output.display());
     }
@@ -117,15 +117,15 @@ fn compile(cache: &Cache, request: &Request, out: &mut dyn Write) -> Result<()> 
     if identity(output).is_some() && ["h", "hpp", "cuh", "cu", "inl"].contains(&extension) {
         fail!(InvalidInput, "{} looks like source; name another output", output.display());
     }
-    let (start, arch) = (Instant::now(), request.arch()?);
-    let artifact = match request.linked()? {
+    let (start, arch) = (Instant::now(), arguments.arch()?);
+    let artifact = match arguments.linked()? {
         Some(programs) => cache.link(&programs, arch)?,
-        None => cache.compile(&request.program()?, arch)?,
+        None => cache.compile(&arguments.program()?, arch)?,
     };
     let milliseconds = start.elapsed().as_secs_f64() * 1e3;
     write!(io::stderr(), "{}", artifact.log())?;
     std::fs::write(output, artifact.image()).map_err(about("writing", output))?;
-    for expression in &request.kernel {
+    for expression in &arguments.kernel {
         writeln!(out, "{expression} = {}", artifact.symbol(expression).unwrap_or_default())?;
     }
     let (verdict, bytes) = (if artifact.is_hit() { "hit" } else { "miss" }, artifact.image().len());

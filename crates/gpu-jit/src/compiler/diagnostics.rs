@@ -13,7 +13,7 @@ pub(crate) struct Diagnostic<'a> {
     pub headline: Option<&'a str>,
 }
 
-/// Their texts make up the log.
+/// Splits a log into its messages. Their texts, joined, are the whole log.
 pub(crate) fn diagnostics(log: &str) -> Vec<Diagnostic<'_>> {
     let (mut all, mut start, mut end) = (Vec::<Diagnostic<'_>>::new(), 0, 0);
     let mut is_led_in = false;

@@ -10,7 +10,7 @@ use crate::environment::absolute;
 const OURS: &str = "gpu-jit chooses the architecture and the output; see Program::output";
 const UNSEEN: &str = "the cache could not tell when what it reads has changed";
 
-/// By name, without leading dashes.
+/// The flags that we refuse, by name without leading dashes, and the reason.
 const REFUSED: &[(&str, &str)] = &[
     (
         "arch gpu-architecture code gpu-code gencode generate-code o output-file odir output-directory",
@@ -37,7 +37,7 @@ const REFUSED: &[(&str, &str)] = &[
 const FORWARDING: &str = "Xcompiler compiler-options Xptxas ptxas-options Xlinker linker-options \
     Xcudafe Xcicc Xnvlink nvlink-options Xfatbin";
 
-/// Starts of what makes such a tool read more files.
+/// The prefixes of forwarded flags that make such a tool read more files.
 const FORWARDED_READS: &str = "@ -I -isystem -iquote -idirafter -include -imacros -iprefix -iwithprefix \
     -isysroot --sysroot --include --preinclude -nostdinc -B -L -l -T -specs --specs -fplugin \
     -fprofile-use -fauto-profile -fuse-ld -stdlib -optf --options-file --pch --use_pch -M";
@@ -170,7 +170,7 @@ impl Flags {
         self.macros.iter().map(line).collect()
     }
 
-    /// All that it says, apart from the include folders, which may move.
+    /// All flags as text for the key, apart from the include folders, which may move.
     pub fn describe(&self) -> String {
         let pre_includes = self.pre_includes.iter().map(|name| format!("-include={name}"));
         let all: Vec<_> =

@@ -28,41 +28,39 @@ impl Identities {
         variables: &[(String, String)],
         disk: Option<&Disk>,
     ) -> Result<Arc<Identity>> {
-        let (programs, variables): (Vec<PathBuf>, _) =
-            match (backend, toolkit.nvrtc(), toolkit.nvcc()) {
-                (Backend::Nvrtc, Some(nvrtc), _) => (
-                    [nvrtc.into()].into_iter().chain(toolkit.nvrtc_builtins.clone()).collect(),
-                    &[][..],
-                ),
-                (Backend::Nvcc, _, Some(nvcc)) => {
-                    (vec![nvcc.into(), nvcc_tools::find_host_compiler(host_compiler)?], variables)
-                }
-                _ => fail!(
-                    NotFound,
-                    "the CUDA toolkit in {} has no {backend}",
-                    toolkit.root().display()
-                ),
-            };
+        let (tools, variables): (Vec<PathBuf>, _) = match (backend, toolkit.nvrtc(), toolkit.nvcc())
+        {
+            (Backend::Nvrtc, Some(nvrtc), _) => (
+                [nvrtc.into()].into_iter().chain(toolkit.nvrtc_builtins.clone()).collect(),
+                &[][..],
+            ),
+            (Backend::Nvcc, _, Some(nvcc)) => {
+                (vec![nvcc.into(), nvcc_tools::find_host_compiler(host_compiler)?], variables)
+            }
+            _ => {
+                fail!(NotFound, "the CUDA toolkit in {} has no {backend}", toolkit.root().display())
+            }
+        };
         // The host compiler finds its assembler and its linker there.
         let search_path = environment::text("PATH").filter(|_| backend == Backend::Nvcc);
         let settings =
             variables.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
         let settings = settings.chain(search_path.as_deref().map(str::as_bytes));
-        self.remembered(&programs, settings, disk, |programs| match backend {
-            Backend::Nvrtc => Identity::new(programs, Vec::new(), false),
-            Backend::Nvcc => nvcc_tools::identify(toolkit, programs, variables),
+        self.remembered(&tools, settings, disk, |tools| match backend {
+            Backend::Nvrtc => Identity::new(tools, Vec::new(), false),
+            Backend::Nvcc => nvcc_tools::identify(toolkit, tools, variables),
         })
     }
 
-    /// What `identify` gives for `programs`, unless they are unchanged since it last did.
+    /// What `identify` gives for `tools`, unless they are unchanged since it last did.
     pub fn remembered<'a>(
         &self,
-        programs: &'a [PathBuf],
+        tools: &'a [PathBuf],
         settings: impl Iterator<Item = &'a [u8]>,
         disk: Option<&Disk>,
         identify: impl FnOnce(Vec<String>) -> Result<Identity>,
     ) -> Result<Arc<Identity>> {
-        let paths = programs.iter().map(|path| path.as_os_str().as_encoded_bytes());
+        let paths = tools.iter().map(|path| path.as_os_str().as_encoded_bytes());
         let id = Digest::of_parts(paths.chain(settings));
         // Held throughout, so that threads which start together do the work once.
         let mut known = lock(&self.0);
@@ -74,8 +72,8 @@ impl Identities {
         let identity = match stored.map(|(identity, _)| Arc::new(identity)).filter(is_current) {
             Some(identity) => identity,
             None => {
-                let programs = programs.iter().map(|path| absolute(path)).collect::<Result<_>>()?;
-                let identity = identify(programs)?;
+                let tools = tools.iter().map(|path| absolute(path)).collect::<Result<_>>()?;
+                let identity = identify(tools)?;
                 if let Some((disk, sealed)) = disk.zip(seal(Kind::Compiler, &identity).ok()) {
                     disk.put_compiler(id, &sealed);
                 }

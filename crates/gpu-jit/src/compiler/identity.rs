@@ -1,4 +1,4 @@
-//! A compiler's exact build: a digest of its programs.
+//! A compiler's exact build: a digest of its tools.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
@@ -16,25 +16,25 @@ use crate::parallel::map_in_parallel;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Identity {
     /// The first is the compiler itself. For nvcc, the second is the host compiler.
-    pub programs: Vec<String>,
+    pub tools: Vec<String>,
     pub system_folders: Vec<String>,
     pub is_clang: bool,
     pub digest: Digest,
     stamps: Vec<Stamp>,
-    /// The programs were old enough that any edit must change their stamps.
+    /// The tools were old enough that any edit must change their stamps.
     pub is_settled: bool,
 }
 
 impl Identity {
     pub(super) fn new(
-        programs: Vec<String>,
+        tools: Vec<String>,
         system_folders: Vec<String>,
         is_clang: bool,
     ) -> Result<Self> {
         /// Hundreds of megabytes are hashed in pieces of this size, on all cores.
         const PIECE: u64 = 8 << 20;
         let (mut pieces, mut stamps, mut is_settled) = (Vec::new(), Vec::new(), true);
-        for path in &programs {
+        for path in &tools {
             let file = fs::metadata(path).map_err(about("reading", Path::new(path)))?;
             stamps.push(Stamp::of(&file));
             is_settled &= Stamp::if_settled(&file) == Stamp::of(&file);
@@ -47,11 +47,11 @@ impl Identity {
         };
         let digests = map_in_parallel(&pieces, crate::parallel::cores(), hash, |_, _| {});
         let digest = Digest::of_parts(digests.into_iter().collect::<io::Result<Vec<_>>>()?);
-        Ok(Self { programs, system_folders, is_clang, digest, stamps, is_settled })
+        Ok(Self { tools, system_folders, is_clang, digest, stamps, is_settled })
     }
 
     pub(super) fn is_unchanged(&self) -> bool {
-        let now = self.programs.iter().map(|path| fs::metadata(path).ok().map(|it| Stamp::of(&it)));
+        let now = self.tools.iter().map(|path| fs::metadata(path).ok().map(|it| Stamp::of(&it)));
         now.eq(self.stamps.iter().copied().map(Some))
     }
 }

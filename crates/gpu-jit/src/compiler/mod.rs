@@ -14,10 +14,10 @@ mod nvcc_tools;
 mod nvrtc;
 mod observe;
 mod options;
+mod permits;
 mod plan;
 mod product;
 mod scratch;
-mod slots;
 mod variable_flags;
 
 use std::path::Path;
@@ -41,9 +41,9 @@ pub(crate) use nvrtc::PrecompiledHeaders;
 pub(crate) use nvrtc::worker;
 use observe::{may_have_missed_a_file, observe};
 pub(crate) use options::Options;
+pub(crate) use permits::Permits;
 pub(crate) use plan::Plan;
 pub use product::CompileError;
-pub(crate) use slots::Slots;
 
 /// One run of the compilers.
 struct Built {
@@ -63,7 +63,8 @@ pub(crate) fn build(
 ) -> Result<(Code, Option<Manifest>)> {
     let in_context =
         |error: Error| error.context(format!("compiling {} for {}", unit.name, plan.options.arch));
-    // A guess is checked by what is observed, and a wrong one would build the host source twice.
+    // Guess that our standard headers are needed only if the manifest can check that guess, and
+    // only without host source, which a wrong guess would build twice.
     let mut guesses = plan.backend == Backend::Nvrtc
         && plan.is_cached()
         && plan.host.is_none()
@@ -73,7 +74,8 @@ pub(crate) fn build(
         let run = |guesses| {
             build_once(plan, unit, worker, may_precompile.then_some(precompiled), guesses)
         };
-        // Unless it asks about our headers, they change nothing in a program that compiles without.
+        // Our headers cannot change a program that compiles without them, unless it asks about one
+        // with `__has_include`.
         let is_exact =
             |it: &Built| it.observed.as_ref().is_some_and(|it| !it.probes_standard_header);
         let guessed = guesses.then(|| run(true).ok().filter(is_exact)).flatten();
@@ -133,7 +135,7 @@ fn build_once(
     })?;
     let observed = watch.and_then(|watch| {
         let observed = observe(plan, unit, &watch, &device, host.as_ref());
-        // After a guess, the compile that follows says so.
+        // If this was a guess, the compile that follows gives the warning.
         if let (Err(reason), false) = (&observed, guesses) {
             tracing::warn!("{} is not cached: {reason}", unit.name);
         }

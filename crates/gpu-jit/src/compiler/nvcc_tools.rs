@@ -1,4 +1,4 @@
-//! The programs that nvcc runs, and the environment that they run in.
+//! The tools that nvcc runs, and the environment that they run in.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -17,7 +17,7 @@ pub(crate) const KEYED: &str = "CUDAFE_FLAGS NVVM_FLAGS OCG_FLAGS PTXAS_FLAGS NV
     COMPILER_PATH GCC_EXEC_PREFIX LD_RUN_PATH SOURCE_DATE_EPOCH";
 /// Nix's compiler wrappers take their settings from these.
 const KEYED_PREFIXES: [&str; 4] = ["NIX_CFLAGS", "NIX_LDFLAGS", "NIX_CC_WRAPPER", "NIX_HARDENING"];
-/// These only find programs. Every other variable is withheld, and so cannot change the output.
+/// These only find tools. Every other variable is withheld, and so cannot change the output.
 const PASSED: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "HOME"];
 
 /// Whether a shell would leave it as it is, apart from these further characters.
@@ -73,15 +73,13 @@ fn command(program: &str, variables: &[(String, String)], scratch: &Scratch) -> 
     command
 }
 
-/// nvcc with its host compiler, which are the first two of `programs`.
+/// nvcc with its host compiler, which are the first two of `tools`.
 pub(super) fn nvcc(
-    programs: &[String],
+    tools: &[String],
     variables: &[(String, String)],
     scratch: &Scratch,
 ) -> Result<Command> {
-    let [nvcc, host_compiler, ..] = programs else {
-        fail!(InvalidData, "nvcc has no host compiler")
-    };
+    let [nvcc, host_compiler, ..] = tools else { fail!(InvalidData, "nvcc has no host compiler") };
     if nvcc.contains(['$', '`', '"', '\\'])
         || !is_plain(&host_compiler.replace(|c: char| !c.is_ascii(), ""), " ")
     {
@@ -103,15 +101,14 @@ fn answer(command: &mut Command) -> Result<String> {
     Ok(text)
 }
 
-/// Asks nvcc and the host compiler, which are `programs`, what they run and where they search.
+/// Asks nvcc and the host compiler, which are `tools`, what they run and where they search.
 pub(super) fn identify(
     toolkit: &Toolkit,
-    mut programs: Vec<String>,
+    mut tools: Vec<String>,
     variables: &[(String, String)],
 ) -> Result<Identity> {
     let scratch = Scratch::new()?;
-    let steps =
-        answer(nvcc(&programs, variables, &scratch)?.args(["-dryrun", "-cubin", "empty.cu"]))?;
+    let steps = answer(nvcc(&tools, variables, &scratch)?.args(["-dryrun", "-cubin", "empty.cu"]))?;
     let setting = |name: &str| {
         steps
             .lines()
@@ -134,8 +131,7 @@ pub(super) fn identify(
     files.push(Path::new(setting("NVVMIR_LIBRARY_DIR")).join("libdevice.10.bc"));
     files.extend(toolkit.static_runtime());
 
-    let host =
-        |arguments: &[&str]| answer(command(&programs[1], variables, &scratch).args(arguments));
+    let host = |arguments: &[&str]| answer(command(&tools[1], variables, &scratch).args(arguments));
     for tool in ["cc1plus", "as", "ld"] {
         files.extend(find_program(host(&[&format!("-print-prog-name={tool}")])?.trim(), &path));
     }
@@ -153,9 +149,9 @@ pub(super) fn identify(
     folders.sort();
     folders.dedup();
     for file in files.iter().filter(|it| it.is_absolute() && it.is_file()) {
-        programs.extend(Some(absolute(file)?).filter(|it| {
-            Path::new(it).canonicalize().ok() != Path::new(&programs[0]).canonicalize().ok()
+        tools.extend(Some(absolute(file)?).filter(|it| {
+            Path::new(it).canonicalize().ok() != Path::new(&tools[0]).canonicalize().ok()
         }));
     }
-    Identity::new(programs, folders, search.contains("clang version"))
+    Identity::new(tools, folders, search.contains("clang version"))
 }

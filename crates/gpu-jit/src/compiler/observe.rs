@@ -8,7 +8,7 @@ use rustix::fs::{Mode, OFlags};
 use super::named;
 use super::plan::Plan;
 use super::product::Product;
-use crate::headers::{Observed, Observer, Pass, Watch};
+use crate::headers::{CompilerRun, Observed, Observer, Watch};
 use crate::program::Backend;
 use crate::standard;
 use crate::unit::Unit;
@@ -28,11 +28,11 @@ pub(super) fn observe(
     }
     plan.named.iter().try_for_each(|path| named::check_is_whole(path))?;
     let mut observer = Observer::new(&plan.roots, watch);
-    let device_part = (&plan.device, &unit.source, plan.own_folder, device, plan.backend);
-    let host_part = (plan.host.as_ref().zip(unit.host_source.as_ref()).zip(host))
-        .map(|((part, source), product)| (part, source, None, product, Backend::Nvcc));
-    for (part, source, folder, product, backend) in [device_part].into_iter().chain(host_part) {
-        let mut implied = part.flags.macro_lines() + &plan.preamble(part, backend);
+    let device_side = (&plan.device, &unit.source, plan.own_folder, device, plan.backend);
+    let host_side = (plan.host.as_ref().zip(unit.host_source.as_ref()).zip(host))
+        .map(|((side, source), product)| (side, source, None, product, Backend::Nvcc));
+    for (side, source, folder, product, backend) in [device_side].into_iter().chain(host_side) {
+        let mut implied = side.flags.macro_lines() + &plan.preamble(side, backend);
         if backend == Backend::Nvcc {
             implied += "#include <stdc-predef.h>\n#include <cuda_runtime.h>\n";
         }
@@ -40,12 +40,12 @@ pub(super) fn observe(
         let ours = Vec::from_iter(ours.map(|(name, text)| (name, text.into_bytes())));
         let in_memory = || plan.options.headers.iter().chain(&ours);
         let headers = in_memory().map(|(_, text)| (&text[..], None));
-        observer.retrace(&Pass {
-            search: &part.search,
+        observer.retrace(&CompilerRun {
+            search: &side.search,
             texts: headers.chain([(implied.as_bytes(), folder), (source, folder)]).collect(),
             in_memory: in_memory().map(|(name, _)| name.as_str()).collect(),
             reported: product.read.as_deref(),
-            named_sources: (part.flags.inputs.iter().map(String::as_str))
+            named_sources: (side.flags.inputs.iter().map(String::as_str))
                 .filter(|it| named::is_source(it))
                 .collect(),
             named: &plan.named,

@@ -10,7 +10,7 @@ use crate::program::{Output, Program, Source};
 use crate::store::Facets;
 use crate::unit::{self, Unit};
 
-/// All that can be known with no toolkit.
+/// A program's checked options: all that can be known about its compile with no toolkit.
 pub(crate) struct Options<'a> {
     pub program: &'a Program,
     pub arch: Arch,

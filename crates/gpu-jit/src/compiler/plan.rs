@@ -22,7 +22,8 @@ use crate::unit::Unit;
 /// Raise this when a change to our own flags or generated source can change the output.
 const RECIPE: &str = "1";
 
-/// Without `NDEBUG`, ptxas serialises wgmma. The other spares host helpers starting the runtime.
+/// Without `NDEBUG`, ptxas serialises wgmma. The second macro lets a host helper call the driver
+/// without starting the CUDA runtime.
 const CUTLASS_MACROS: [&str; 2] = ["-DNDEBUG", "-DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL"];
 /// CUTLASS's Sm90 headers use these from `std`, which NVRTC lacks.
 const CUTLASS_UNDER_NVRTC: &str = "#include <cuda/std/type_traits>\n\
@@ -33,7 +34,7 @@ const CUTLASS_BESIDE_NVRTC: &str =
     "#define alignas(bytes) alignas(64)\n#include <cuda.h>\n#undef alignas\n";
 
 /// The device's or the host's side of a compile.
-pub(crate) struct Part {
+pub(crate) struct Side {
     pub flags: Flags,
     /// What the environment and the working directory did to the flags, if anything.
     added_flags: Option<String>,
@@ -41,7 +42,7 @@ pub(crate) struct Part {
     pub compiler: Arc<Identity>,
 }
 
-impl Part {
+impl Side {
     fn is_native(&self) -> bool {
         self.flags.rest.iter().any(|flag| flag.contains("=native"))
     }
@@ -55,8 +56,8 @@ pub(crate) struct Plan<'a> {
     pub roots: Vec<String>,
     /// The root that the source file is in.
     pub own_folder: Option<u32>,
-    pub device: Part,
-    pub host: Option<Part>,
+    pub device: Side,
+    pub host: Option<Side>,
     /// The variables that nvcc is run with, and which change its output.
     pub variables: Vec<(String, String)>,
     /// The absolute path of each file that a flag names.
@@ -86,7 +87,7 @@ impl<'a> Plan<'a> {
         };
         let mut roots = Vec::from_iter(unit.file.iter().map(|(folder, _)| folder.clone()));
         let own_folder = unit.file.as_ref().map(|_| 0);
-        let mut part = |backend, own: &Flags| {
+        let mut side = |backend, own: &Flags| {
             let mut flags = Flags::default();
             flags.macros.extend(
                 CUTLASS_MACROS.map(String::from).into_iter().filter(|_| !cutlass.is_empty()),
@@ -117,9 +118,9 @@ impl<'a> Plan<'a> {
             let given = given.iter().map(&mut index).collect();
             let search =
                 Search { given, system: compiler.system_folders.iter().map(index).collect() };
-            Ok::<_, gpu_core::Error>(Part { flags, added_flags, search, compiler })
+            Ok::<_, gpu_core::Error>(Side { flags, added_flags, search, compiler })
         };
-        let device = part(backend, &options.flags)?;
+        let device = side(backend, &options.flags)?;
         let host = has_host.then(|| {
             let standard =
                 options.flags.standard().filter(|_| options.host_flags.standard().is_none());
@@ -129,10 +130,10 @@ impl<'a> Plan<'a> {
                 ..options.flags.clone()
             };
             flags.append(&options.host_flags);
-            part(Backend::Nvcc, &flags)
+            side(Backend::Nvcc, &flags)
         });
         let host = host.transpose()?;
-        let is_native = [&device].into_iter().chain(&host).any(Part::is_native);
+        let is_native = [&device].into_iter().chain(&host).any(Side::is_native);
         let mut plan = Self {
             options,
             toolkit,
@@ -160,7 +161,7 @@ impl<'a> Plan<'a> {
         let mut files = named::files(device, self.backend)?;
         let for_tools = self.variables.iter().filter(|(name, _)| name.ends_with("_FLAGS"));
         files.extend(named::files(for_tools.flat_map(|it| it.1.split(' ')), Backend::Nvcc)?);
-        if let Some(Part { flags, .. }) = &self.host {
+        if let Some(Side { flags, .. }) = &self.host {
             files.extend(named::files(flags.rest.iter().map(String::as_str), Backend::Nvcc)?);
             files.extend(named::libraries(&flags.rest, self.toolkit)?);
         }
@@ -179,8 +180,8 @@ impl<'a> Plan<'a> {
 
     /// The files of its compilers.
     #[cfg(feature = "build")]
-    pub fn programs(&self) -> impl Iterator<Item = String> {
-        [&self.device].into_iter().chain(&self.host).flat_map(|it| it.compiler.programs.clone())
+    pub fn tools(&self) -> impl Iterator<Item = String> {
+        [&self.device].into_iter().chain(&self.host).flat_map(|it| it.compiler.tools.clone())
     }
 
     /// Adds all else that the output depends on, apart from the headers. It holds no folder's path.
@@ -192,18 +193,18 @@ impl<'a> Plan<'a> {
         }
         facets.add("back end", self.backend);
         let host = self.host.iter().map(|it| ("host ", it));
-        for (side, part) in [("", &self.device)].into_iter().chain(host) {
-            facets.add_digest(&format!("{side}compiler"), part.compiler.digest);
-            if let Some(added) = &part.added_flags {
-                facets.add(&format!("{side}flags from the environment"), added);
+        for (prefix, side) in [("", &self.device)].into_iter().chain(host) {
+            facets.add_digest(&format!("{prefix}compiler"), side.compiler.digest);
+            if let Some(added) = &side.added_flags {
+                facets.add(&format!("{prefix}flags from the environment"), added);
             }
-            let Search { given, system } = &part.search;
+            let Search { given, system } = &side.search;
             facets.add(
-                &format!("{side}include folders, by number"),
+                &format!("{prefix}include folders, by number"),
                 format_args!("{given:?} {system:?}"),
             );
-            if let Some(features) = self.processor.filter(|_| part.is_native()) {
-                facets.add_digest(&format!("{side}processor's features"), features);
+            if let Some(features) = self.processor.filter(|_| side.is_native()) {
+                facets.add_digest(&format!("{prefix}processor's features"), features);
             }
         }
         self.variables
@@ -212,7 +213,8 @@ impl<'a> Plan<'a> {
         if let Some(flags) = self.nvrtc_variable() {
             facets.add(&format!("variable {NVRTC_FLAGS}"), flags);
         }
-        // Entries without this facet share their pointers' names, and so cannot be linked together.
+        // Entries from before this facet all gave their name pointers the same symbols, and so
+        // cannot be linked together. The facet keeps them from being found.
         let has_pointers =
             self.backend == Backend::Nvcc && !self.options.program.kernels.is_empty();
         if has_pointers && self.device.flags.is_relocatable() {
@@ -230,16 +232,16 @@ impl<'a> Plan<'a> {
     }
 
     /// The lines that go before the source.
-    pub(super) fn preamble(&self, part: &Part, backend: Backend) -> String {
-        [self.shim(backend), &part.flags.pre_include_lines()].concat()
+    pub(super) fn preamble(&self, side: &Side, backend: Backend) -> String {
+        [self.shim(backend), &side.flags.pre_include_lines()].concat()
     }
 
-    pub(super) fn given_folders(&self, part: &'a Part) -> impl Iterator<Item = &String> {
-        part.search.given.iter().map(|index| &self.roots[*index as usize])
+    pub(super) fn given_folders(&self, side: &'a Side) -> impl Iterator<Item = &String> {
+        side.search.given.iter().map(|index| &self.roots[*index as usize])
     }
 
     pub(super) fn compilers_are_unchanged(&self) -> bool {
-        [&self.device].into_iter().chain(&self.host).all(|part| part.compiler.is_unchanged())
+        [&self.device].into_iter().chain(&self.host).all(|side| side.compiler.is_unchanged())
     }
 }
 

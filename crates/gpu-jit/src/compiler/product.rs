@@ -10,7 +10,19 @@ pub(super) const LINKING: &str = "link the program that defines it, with Cache::
 pub(super) const WIDE_INTEGERS: &str = "int64_t, uint64_t and intptr_t are long long under NVRTC and \
     long under nvcc, so spell the type the same way everywhere, or use nvcc for all";
 
-/// A compiler's refusal. Get it from [`Error::details`].
+/// The error of a compiler or linker that rejected a program. Get it from [`Error::details`].
+///
+/// ```
+/// use gpu_jit::{CompileError, ErrorKind, Program};
+///
+/// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+/// # let cache = gpu_jit::Cache::builder().memory_only(true).open()?;
+/// let program = Program::new("__global__ void broken(int* x) { *x = missing; }");
+/// let error = cache.compile(&program, "sm_80".parse()?).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Compile);
+/// assert!(error.details::<CompileError>().unwrap().log().contains("missing"));
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the compiler said:\n{}", self.shown())]
 pub struct CompileError {
@@ -43,7 +55,7 @@ pub(super) fn refusal(log: String, remedy: Option<String>) -> Error {
     Error::new(ErrorKind::Compile, CompileError { log, remedy })
 }
 
-/// ptxas says this under either back end.
+/// The remedy for ptxas's message about an unresolved function, which comes under either back end.
 fn for_unresolved(log: &str) -> Option<String> {
     let symbol = log.split_once("Unresolved extern function '")?.1.split('\'').next()?;
     Some(format!("{} is declared and not defined: {LINKING}", demangled(symbol)))
@@ -57,12 +69,13 @@ pub(super) struct Product {
     pub log: String,
     /// The absolute path of each file that it read, if it can tell.
     pub read: Option<Vec<String>>,
-    /// Stands for how each `#if` came out, if it can tell.
+    /// A digest of how each `#if` came out, if the compiler can tell.
     pub branches: Option<Digest>,
     /// It may have expanded `__BASE_FILE__`.
     pub names_main_file: bool,
     pub has_standard_headers: bool,
     pub used_precompiled_header: bool,
-    /// It is not the build that the key names.
+    /// The compiler was replaced on disk after it was loaded, so it is not the one that the key
+    /// names.
     pub is_outdated: bool,
 }

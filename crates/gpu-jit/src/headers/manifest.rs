@@ -13,7 +13,7 @@ use super::stamp::{Stamp, Stamps};
 use crate::digest::Digest;
 use crate::standard;
 
-/// Among the pinned roots, it stands for our standard headers, and has their digest for a path.
+/// The root index that stands for our standard headers in `pinned`. Its path is their digest.
 const STANDARD_HEADERS: u32 = u32::MAX;
 
 /// Part of a stored entry: see `docs/formats.md` before changing it.
@@ -67,7 +67,8 @@ impl fmt::Display for Change {
 }
 
 impl Manifest {
-    /// Fresh stamps if all is as it was. What has its stamp in `known` is not read.
+    /// Returns fresh stamps if nothing has changed. A file that still has its stamp in `known` is
+    /// not read.
     pub fn check(&self, roots: &[String], known: &Stamps) -> Option<Stamps> {
         self.compare(roots, known, |_| None)
     }
@@ -206,7 +207,7 @@ impl Manifest {
 const NEW: &str = "is new, and would shadow a header or change a __has_include";
 const UNREADABLE: &str = "cannot be read";
 
-/// Whether the error is an answer: nothing is there. Any other leaves that open.
+/// Whether the error proves that nothing is at the path. Other errors leave that unknown.
 fn means_absent(error: &io::Error) -> bool {
     let answers = [libc::ENOENT, libc::ENOTDIR, libc::ELOOP, libc::ENAMETOOLONG];
     error.raw_os_error().is_some_and(|code| answers.contains(&code))
@@ -265,7 +266,7 @@ impl State {
     }
 }
 
-/// A file that should have `size` bytes. If it has more, so has the result.
+/// Reads a file that should have `size` bytes. It reads one more, so that a longer file shows.
 pub(super) fn read(path: &str, size: u64) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     text.try_reserve_exact(size as usize + 1)?;

@@ -19,5 +19,5 @@ pub(crate) use manifest::Manifest;
 pub(crate) use observe::{Observed, Observer};
 pub(crate) use scan::{Directive, directives, leading_directives};
 pub(crate) use stamp::{Stamp, Stamps};
-pub(crate) use walk::{Pass, Search};
+pub(crate) use walk::{CompilerRun, Search};
 pub(crate) use watch::Watch;

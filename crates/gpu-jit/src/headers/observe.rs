@@ -17,8 +17,8 @@ pub(crate) struct Observed {
     pub manifest: Manifest,
     /// Something may have changed while the compiler ran.
     pub is_doubtful: bool,
-    /// Stands for the times of all that was looked at. If two compiles in a row give the same
-    /// times and manifest, nothing changed during the second.
+    /// The stamps of all files that were looked at. If two compiles in a row give the same stamps
+    /// and manifest, nothing changed during the second.
     pub times: Vec<Stamp>,
     /// A `__has_include` may have asked about one of our standard headers.
     pub probes_standard_header: bool,
@@ -32,7 +32,7 @@ pub(crate) struct Observer<'a> {
     seen: HashMap<Place, Option<Metadata>>,
     folders: BTreeMap<Place, (BTreeSet<String>, BTreeMap<String, State>)>,
     times: BTreeMap<Place, Stamp>,
-    /// A look that gave no answer.
+    /// The first error that left open whether a file exists.
     failure: Option<Error>,
 }
 
@@ -133,7 +133,7 @@ impl<'a> Observer<'a> {
         for (place, (absent, items)) in std::mem::take(&mut self.folders) {
             // Last of all, so that an edit made while we read the files shows too.
             for (name, state) in &items {
-                // What may not be looked at has no times to tell.
+                // A file that we may not look at has no times, so its folder's are used.
                 let step = place.join(name);
                 let is_hidden = *state == State::Denied && self.look(&step).is_none();
                 self.check_times(if is_hidden { &place } else { &step });

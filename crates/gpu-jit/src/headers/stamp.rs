@@ -33,7 +33,8 @@ impl Stamp {
         if (now() - changed(file)).abs() > LONGEST_TICK { Self::of(file) } else { Self::default() }
     }
 
-    /// As `if_settled`, and stricter, for files that are cheap to read.
+    /// As `if_settled`, but it also distrusts made-up times. It is for files that are cheap to
+    /// read.
     pub(super) fn if_telling(file: &Metadata) -> Self {
         if changed(file) > EARLIEST_REAL_TIME { Self::if_settled(file) } else { Self::default() }
     }

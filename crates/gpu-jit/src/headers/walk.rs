@@ -35,7 +35,7 @@ pub(crate) struct Search {
 }
 
 /// One run of a compiler.
-pub(crate) struct Pass<'a> {
+pub(crate) struct CompilerRun<'a> {
     pub search: &'a Search,
     /// Source that is in the key, and the root that its quoted includes try first.
     pub texts: Vec<(&'a [u8], Option<u32>)>,
@@ -74,15 +74,14 @@ struct Walk<'a, 'o> {
 }
 
 impl Observer<'_> {
-    /// Notes all that `pass` depended on. It is an error if that cannot be known.
-    pub fn retrace(&mut self, pass: &Pass<'_>) -> Result<()> {
+    /// Notes all that `run` depended on. It is an error if that cannot be known.
+    pub fn retrace(&mut self, run: &CompilerRun<'_>) -> Result<()> {
         let root = |index: &u32| Place::root(*index);
-        let all: Vec<_> = pass.search.given.iter().chain(&pass.search.system).map(root).collect();
+        let all: Vec<_> = run.search.given.iter().chain(&run.search.system).map(root).collect();
         let ids: Vec<_> = all.iter().map(|folder| self.look(folder).map(id)).collect();
         // GCC moves a given folder back if it is also a system folder.
-        let is_final =
-            |at: usize| at < pass.search.given.len() && !ids[at + 1..].contains(&ids[at]);
-        let files = pass.reported.unwrap_or_default().iter().map(|path| (path, fs::metadata(path)));
+        let is_final = |at: usize| at < run.search.given.len() && !ids[at + 1..].contains(&ids[at]);
+        let files = run.reported.unwrap_or_default().iter().map(|path| (path, fs::metadata(path)));
         let files: Vec<_> = files.filter_map(|(path, file)| Some((path, file.ok()?))).collect();
         let mut walk = Walk {
             observer: self,
@@ -91,8 +90,8 @@ impl Observer<'_> {
                 .enumerate()
                 .map(|(at, folder)| (folder, is_final(at)))
                 .collect(),
-            in_memory: &pass.in_memory,
-            reported: pass.reported.map(|_| Reported::new(&files)),
+            in_memory: &run.in_memory,
+            reported: run.reported.map(|_| Reported::new(&files)),
             headers: HashMap::new(),
             entered: HashSet::new(),
             spellings: HashMap::new(),
@@ -102,10 +101,10 @@ impl Observer<'_> {
             deferred: Vec::new(),
             renames_lines: false,
         };
-        for (text, folder) in &pass.texts {
+        for (text, folder) in &run.texts {
             walk.follow(&directives(text), folder.as_ref().map(root), "the source")?;
         }
-        pass.named_sources.iter().try_for_each(|path| walk.enter(Place::absolute(path)))?;
+        run.named_sources.iter().try_for_each(|path| walk.enter(Place::absolute(path)))?;
         walk.settle()?;
         for (path, file) in files.iter().rev() {
             if !walk.headers.contains_key(&id(file)) {
@@ -114,13 +113,13 @@ impl Observer<'_> {
         }
         walk.settle()?;
         walk.note_probes()?;
-        if files.len() < pass.reported.map_or(0, <[_]>::len) {
+        if files.len() < run.reported.map_or(0, <[_]>::len) {
             if !walk.renames_lines {
                 fail!(Unsupported, "a header that it read is gone");
             }
             self.is_doubtful = true;
         }
-        for path in pass.named {
+        for path in run.named {
             let contents = fs::read(path)?;
             self.note_contents(
                 &Place::absolute(path),
@@ -240,7 +239,8 @@ impl Walk<'_, '_> {
         }
     }
 
-    /// The place itself, or the same file by its folder's first path if that has too many.
+    /// The place itself. If its folder has already been reached by `MAX_SPELLINGS` other paths, the
+    /// same file by the first of those.
     fn respell(&mut self, place: Place) -> Place {
         let (folder, name) = place.split();
         let Some(id) = self.observer.look(&folder).map(id) else { return place };
@@ -266,14 +266,14 @@ impl Walk<'_, '_> {
         else {
             fail!(Unsupported, "{path} is not a plain file, or passes the limits on headers");
         };
-        if let Entry::Vacant(slot) = self.headers.entry(file) {
+        if let Entry::Vacant(vacant) = self.headers.entry(file) {
             let text = read(&path, size)?;
             let header = Header {
                 size: text.len() as u64,
                 digest: Digest::of(&text),
                 directives: directives(&text),
             };
-            slot.insert(Rc::new(header));
+            vacant.insert(Rc::new(header));
         }
         let header = self.headers[&file].clone();
         self.observer.note_contents(&place, header.size, header.digest);
@@ -283,8 +283,8 @@ impl Walk<'_, '_> {
         Ok(())
     }
 
-    /// Accounts for a reported file that no directive was seen to lead to: by any name that it has
-    /// in a search folder, from any computed include.
+    /// Accounts for a reported file that no directive was seen to include. It assumes that any
+    /// computed `#include` may have named it, by its path in any search folder.
     fn adopt(&mut self, path: &str) -> Result<()> {
         let includers = self.computed_includes().into_iter().map(|(_, folder, _)| folder);
         let includers: HashSet<_> = includers.chain([None]).collect();

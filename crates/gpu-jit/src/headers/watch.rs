@@ -12,13 +12,15 @@ use rustix::time::{ClockId, clock_gettime};
 use super::stamp::{LONGEST_TICK, SECOND, changed, modified, now};
 use crate::file_system::is_local;
 
-/// A time further ahead than this is no file server's drift, but was set long ago by a wrong clock.
+/// A file time further ahead than this is not a file server's drift. It was set long ago by a wrong
+/// clock, and does not mean a recent edit.
 const LARGEST_DRIFT: i128 = 3600 * SECOND;
 
-/// More than the longest tick, and a bound in case the clock is set back.
+/// Enough naps to outlast the kernel clock's longest tick. It bounds the wait if the clock is set
+/// back.
 const MAX_NAPS: usize = 100;
 
-/// The state of things just before a compile.
+/// The time and the state of the search folders just before a compile.
 pub(crate) struct Watch {
     start: i128,
     /// Whether the files' times come from this machine's clock.

@@ -3,15 +3,18 @@
 //! They are searched last, and only by a compile that would fail for lack of one: a new header would
 //! otherwise change the answer to a `__has_include` in a program that compiles without them.
 
+mod names;
+
 use std::sync::LazyLock;
 
 use crate::digest::Digest;
+pub(crate) use names::declaring;
 
 macro_rules! headers {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("include/", $name)))),*] };
 }
 
-/// A name is looked up in this order, so each header comes before those that include it.
+/// Each header's name and text.
 const HEADERS: &[(&str, &str)] = headers![
     "assert.h",
     "stdbool.h",
@@ -68,56 +71,4 @@ pub(crate) fn digest() -> &'static str {
             .to_string()
     });
     &DIGEST
-}
-
-/// The header to include for a name such as `INFINITY` or `uint32_t`.
-pub(crate) fn declaring(name: &str) -> Option<&'static str> {
-    let spellings = [
-        format!("#define {name} "),
-        format!("#define {name}("),
-        format!("::{name};"),
-        format!("({name})"),
-        format!("OWN({},", name.trim_end_matches("_v")),
-        format!("VALUE({})", name.trim_end_matches("_v")),
-        format!("TYPE({})", name.trim_end_matches("_t")),
-        format!("struct {name} "),
-        format!("constexpr const T& {name}("),
-    ];
-    let declares = |(header, text): &&(&str, &str)| match *header {
-        "sys/types.h" => text.contains(&format!(" {name};")),
-        // These are the parameters and members of its own macros and templates.
-        _ if name.len() <= 2 || ["name", "test", "value"].contains(&name) => false,
-        _ => spellings.iter().any(|it| text.contains(it)),
-    };
-    // These come from libcu++ without being named in ours.
-    let is_limit = ["_MAX", "_MIN", "_BIT", "_C"].iter().any(|end| name.ends_with(end));
-    let stem = name.strip_prefix('U').unwrap_or(name).split('_').next().unwrap_or_default();
-    match stem {
-        "CHAR" | "SCHAR" | "SHRT" | "INT" | "LONG" | "LLONG" if is_limit => Some("limits.h"),
-        "INT8" | "INT16" | "INT32" | "INT64" | "INTPTR" | "SIZE" if is_limit => Some("stdint.h"),
-        _ => HEADERS.iter().find(declares).map(|(header, _)| *header),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn names_lead_to_their_headers() {
-        for (header, names) in [
-            ("math.h", "INFINITY M_PI sqrt isnan"),
-            ("stdint.h", "uint32_t uintptr_t UINT64_MAX"),
-            ("limits.h", "INT_MAX UINT_MAX CHAR_BIT"),
-            ("float.h", "FLT_MAX"),
-            ("stddef.h", "size_t offsetof"),
-            ("sys/types.h", "uint"),
-            ("limits", "numeric_limits"),
-            ("type_traits", "is_same is_same_v enable_if_t is_integral_v"),
-            ("algorithm", "max"),
-        ] {
-            names.split(' ').for_each(|name| assert_eq!(declaring(name), Some(header), "{name}"));
-        }
-        assert_eq!(["x", "name", "TILE_MAX", "value"].map(declaring), [None; 4]);
-    }
 }

@@ -17,7 +17,7 @@ pub(super) enum Hold {
 /// A start and a length. A length of 0 runs to the end of all possible bytes.
 pub(super) type Bytes = (i64, i64);
 
-/// Tells whether it could, and does not wait.
+/// Takes or releases a lock without waiting, and returns whether that succeeded.
 pub(super) fn try_set(file: &File, hold: Hold, bytes: Bytes) -> io::Result<bool> {
     match control(file, libc::F_OFD_SETLK, hold, bytes) {
         Err(it) if matches!(it.raw_os_error(), Some(libc::EAGAIN | libc::EACCES | libc::EINTR)) => {
@@ -27,7 +27,7 @@ pub(super) fn try_set(file: &File, hold: Hold, bytes: Bytes) -> io::Result<bool>
     }
 }
 
-/// How another holds these bytes.
+/// The lock that another file description has on these bytes.
 pub(super) fn held(file: &File, bytes: Bytes) -> io::Result<Hold> {
     Ok(match control(file, libc::F_OFD_GETLK, Hold::Exclusive, bytes)? {
         libc::F_UNLCK => Hold::Free,

@@ -13,7 +13,7 @@ use crate::headers::Manifest;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Facets(Vec<(String, String)>);
 
-/// Marks a value that would tell a reader nothing.
+/// Starts a facet's value that is a digest, which messages do not show.
 const DIGEST_MARK: char = '#';
 
 impl Facets {
@@ -60,7 +60,7 @@ impl Facets {
         (earlier.get(name) != self.get(name)).then(|| format!("the {name} changed{values}"))
     }
 
-    /// Those that a reader can use.
+    /// The facets as text for a message, without digests and empty lists.
     pub fn summary(&self) -> String {
         let telling =
             self.0.iter().filter(|(_, value)| !value.starts_with(DIGEST_MARK) && value != "[]");
@@ -82,7 +82,7 @@ pub(crate) struct Entry {
     /// `None` if it cannot be known when the code is stale. Only a bundle holds such an entry.
     pub manifest: Option<Manifest>,
     pub code: Digest,
-    /// Unpacked.
+    /// The code's size before compression.
     pub code_size: u64,
 }
 

@@ -61,7 +61,7 @@ struct Tables {
 }
 
 impl Held {
-    /// Without its code.
+    /// Roughly how much memory the entry takes, without its code.
     fn bytes(&self) -> u64 {
         let headers = self.entry.manifest.as_ref().map_or(0, |it| it.header_count() as u64);
         ENTRY_BYTES + headers * HEADER_BYTES
@@ -77,7 +77,7 @@ impl Memory {
         Self { max_size, clock: AtomicU64::new(0), tables: Mutex::default() }
     }
 
-    /// The most recently used first.
+    /// The entries for a key, the most recently used first.
     pub fn variants(&self, key: Digest) -> Vec<Arc<Held>> {
         let mut variants = lock(&self.tables).by_key.get(&key).cloned().unwrap_or_default();
         variants.sort_by_cached_key(|held| std::cmp::Reverse(held.used()));
@@ -126,12 +126,12 @@ impl Memory {
         // Dropped after the lock is released, since unloading a module blocks.
         let mut evicted = Vec::new();
         let mut tables = lock(&self.tables);
-        tables.charge(&held);
+        tables.add_size(&held);
         let variants = tables.by_key.entry(key).or_default();
         variants.push(Arc::new(held));
         if variants.len() > MAX_VARIANTS {
             evicted.push(variants.remove(0));
-            tables.refund(&evicted[0]);
+            tables.subtract_size(&evicted[0]);
         }
         if tables.bytes > self.max_size {
             tables.shrink_to(self.max_size / 4 * 3, &mut evicted);
@@ -156,13 +156,13 @@ impl Inherit for Memory {
 }
 
 impl Tables {
-    fn charge(&mut self, held: &Held) {
+    fn add_size(&mut self, held: &Held) {
         let sharers = self.sharers.entry(held.entry.code).or_default();
         self.bytes += held.bytes() + if *sharers == 0 { held.entry.code_size } else { 0 };
         *sharers += 1;
     }
 
-    fn refund(&mut self, held: &Held) {
+    fn subtract_size(&mut self, held: &Held) {
         self.bytes -= held.bytes();
         match self.sharers.remove(&held.entry.code) {
             Some(sharers @ 2..) => drop(self.sharers.insert(held.entry.code, sharers - 1)),
@@ -179,7 +179,7 @@ impl Tables {
         all.sort_by_cached_key(|(_, held)| held.used());
         for (key, held) in all {
             if self.bytes > bytes {
-                self.refund(&held);
+                self.subtract_size(&held);
                 evicted.push(held);
             } else {
                 self.by_key.entry(key).or_default().push(held);

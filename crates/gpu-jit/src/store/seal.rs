@@ -12,7 +12,7 @@ use crate::digest::Digest;
 
 const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 48;
-/// Below this, packing saves a few pages of disk, and unpacking would be a sixth of a hit.
+/// Smaller values are stored uncompressed: that costs a few pages of disk, and makes a hit faster.
 const SMALL_BYTES: usize = 16 << 10;
 /// zstd's lowest level, which leaves the bytes as they are.
 const QUICKEST_TO_READ: i32 = -(1 << 17);
@@ -97,8 +97,8 @@ pub(crate) fn unseal<T: DeserializeOwned>(kind: Kind, sealed: &[u8]) -> Result<(
     open(kind, sealed, |_, _| false)
 }
 
-/// For a hit on our own disk, where the digest was checked on the way in and only accidents remain.
-/// In a small envelope zstd's checksum finds those, and BLAKE3 would be a quarter of the hit.
+/// As [`unseal`], but faster, for our own disk. The digest was checked when the value was stored,
+/// so only accidental damage is possible, and in a small envelope zstd's checksum finds that.
 pub(super) fn unseal_own<T: DeserializeOwned>(kind: Kind, sealed: &[u8]) -> Result<T> {
     let has_checksum = |frame: &[u8]| frame.get(4).is_some_and(|flags| flags & CHECKSUM_FLAG != 0);
     Ok(open(kind, sealed, |size, frame| size < SMALL_BYTES && has_checksum(frame))?.0)
@@ -126,7 +126,7 @@ fn open<T: DeserializeOwned>(
 }
 
 fn unpack(frame: &[u8], plain: &mut Vec<u8>) -> std::io::Result<usize> {
-    // A new one asks the processor what it can do, which in a virtual machine doubles a small hit.
+    // Decompressors are reused, since making one runs `cpuid`, which is slow in a virtual machine.
     static IDLE: Mutex<Vec<Decompressor<'static>>> = Mutex::new(Vec::new());
     // Nobody waits for the lock, which in a forked child may never be released.
     let idle = IDLE.try_lock().ok().and_then(|mut idle| idle.pop());

@@ -17,6 +17,19 @@ const TARGETS: [&str; 2] = match cfg!(target_arch = "aarch64") {
 };
 
 /// An installed CUDA toolkit, with NVRTC or nvcc or both.
+///
+/// A cache finds one by itself. Use this type to check that there is one, or to choose another.
+///
+/// ```
+/// use gpu_jit::{Cache, Toolkit};
+///
+/// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+/// let toolkit = Toolkit::find()?;
+/// println!("compiling with {}", toolkit.root().display());
+/// assert!(toolkit.nvrtc().is_some() || toolkit.nvcc().is_some());
+/// let builder = Cache::builder().toolkit(toolkit);
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Toolkit {
     root: PathBuf,
@@ -30,9 +43,11 @@ pub struct Toolkit {
 }
 
 impl Toolkit {
-    /// The first toolkit in `CUDA_HOME`, `CUDA_PATH`, that of the `nvcc` on `PATH`, the usual
-    /// folders such as `/usr/local/cuda`, the active conda environment, and NVIDIA's wheels in
-    /// Python's folders. It loads and runs nothing.
+    /// Finds the toolkit, without loading or running anything.
+    ///
+    /// It takes the first in `CUDA_HOME`, `CUDA_PATH`, the folder of the `nvcc` on `PATH`,
+    /// `/usr/local/cuda`, `/opt/cuda`, `/usr/local/cuda-*`, `/usr`, `CONDA_PREFIX`, and NVIDIA's
+    /// wheels in Python's package folders.
     ///
     /// # Errors
     /// [`NotFound`](ErrorKind::NotFound), with a list of where it looked.
@@ -73,12 +88,12 @@ impl Toolkit {
         &self.root
     }
 
-    /// The NVRTC library, if it has one.
+    /// The path of the NVRTC library, if it has one.
     pub fn nvrtc(&self) -> Option<&Path> {
         self.nvrtc.as_deref()
     }
 
-    /// The nvcc program, if it has one.
+    /// The path of the nvcc program, if it has one.
     pub fn nvcc(&self) -> Option<&Path> {
         self.nvcc.as_deref()
     }

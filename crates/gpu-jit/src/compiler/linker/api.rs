@@ -86,7 +86,7 @@ pub(super) fn link(
 ) -> Result<Outcome> {
     static NVJITLINK: Section = Section::new("nvJitLink");
     static LOADED: Libraries = Libraries::new();
-    let (_inside, path) = (NVJITLINK.enter()?, &linker.programs[0]);
+    let (_inside, path) = (NVJITLINK.enter()?, &linker.tools[0]);
     let (library, build) =
         LOADED.load(path, &[], linker.digest).map_err(|it| it.context("loading nvJitLink"))?;
     let major = path.rsplit(".so.").next().and_then(|it| it.split('.').next()).unwrap_or_default();
@@ -95,7 +95,8 @@ pub(super) fn link(
     let runtime = runtime.map(|it| c_string(&**it)).transpose()?;
     let (arch, no_cache) = (c_string(format!("-arch={arch}"))?, c"-no-cache");
     let mut link = Link { library, major, raw: std::ptr::null_mut() };
-    // Its own cache starts the driver. Early releases have neither that nor the option.
+    // Turn off nvJitLink's own cache, which would start the driver. Early releases have neither the
+    // cache nor the option.
     let status = match link.create(&[&arch, no_cache])? {
         UNRECOGNIZED_OPTION => link.create(&[&arch])?,
         status => status,

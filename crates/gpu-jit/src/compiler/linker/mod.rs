@@ -28,7 +28,7 @@ impl Linker {
 
     #[cfg(feature = "build")]
     pub fn files(&self) -> Vec<String> {
-        self.0.programs.clone()
+        self.0.tools.clone()
     }
 
     /// Whether it is a cubin that has yet to be linked.
@@ -53,12 +53,12 @@ impl Linker {
         let images = Vec::from_iter(parts.iter().map(|(name, code)| (*name, &code.image[..])));
         let link = |runtime| api::link(&self.0, arch, &images, runtime);
         // The device runtime adds 200 KB and kernels of its own, whether it is called or not.
-        let outcome = match (link(None)?, self.0.programs.get(1)) {
+        let outcome = match (link(None)?, self.0.tools.get(1)) {
             (refused, Some(runtime)) if refused.image.is_none() => link(Some(runtime))?,
             (outcome, _) => outcome,
         };
         let Some(image) = outcome.image else {
-            let remedy = remedy::for_log(&outcome.log, parts, self.0.programs.len() > 1);
+            let remedy = remedy::for_log(&outcome.log, parts, self.0.tools.len() > 1);
             return Err(refusal(outcome.log, remedy));
         };
         let symbols = parts.iter().flat_map(|(_, code)| code.symbols.iter().cloned()).collect();

@@ -12,7 +12,7 @@ use std::process::Command;
 use gpu_core::{Result, fail};
 
 use super::nvcc_tools::{self, is_plain};
-use super::plan::{Part, Plan};
+use super::plan::{Plan, Side};
 use super::product::{Product, refusal};
 use super::scratch::{HEADERS, SOURCES, Scratch};
 use crate::environment::{about, absolute};
@@ -54,14 +54,14 @@ pub(super) fn compile(plan: &Plan<'_>, unit: &Unit) -> Result<Product> {
 }
 
 pub(super) fn build_host(plan: &Plan<'_>, unit: &Unit, source: &[u8]) -> Result<Product> {
-    let (Some(part), Some(runtime)) = (&plan.host, plan.toolkit.static_runtime()) else {
+    let (Some(side), Some(runtime)) = (&plan.host, plan.toolkit.static_runtime()) else {
         fail!(
             NotFound,
             "the CUDA toolkit in {} has no libcudart_static.a",
             plan.toolkit.root().display()
         );
     };
-    let (mut run, arch) = (Run::new(plan, part)?, virtual_arch(plan));
+    let (mut run, arch) = (Run::new(plan, side)?, virtual_arch(plan));
     let source = run.write_source(unit, source)?;
     // nvcc looks only in lib64, which the wheels lack.
     let libraries = run.reach(&absolute(&runtime.with_file_name(""))?)?;
@@ -69,7 +69,7 @@ pub(super) fn build_host(plan: &Plan<'_>, unit: &Unit, source: &[u8]) -> Result<
     run.command.args([&format!("-gencode=arch={arch},code={arch}"), "-Xcompiler=-fPIC"]);
     // Two helpers may define one name differently, and each must keep its own.
     run.command.arg("-Xlinker=-Bsymbolic,-z,lazy");
-    run.command.args((!part.compiler.is_clang).then_some("-Xcompiler=-fno-gnu-unique"));
+    run.command.args((!side.compiler.is_clang).then_some("-Xcompiler=-fno-gnu-unique"));
     run.finish(&source, FREE_FUNCTION)
 }
 
@@ -80,7 +80,7 @@ fn virtual_arch(plan: &Plan<'_>) -> String {
 /// One run of nvcc.
 struct Run<'a> {
     plan: &'a Plan<'a>,
-    part: &'a Part,
+    side: &'a Side,
     scratch: Scratch,
     command: Command,
     /// Each link's name, and what it stands for.
@@ -88,14 +88,14 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(plan: &'a Plan<'a>, part: &'a Part) -> Result<Self> {
+    fn new(plan: &'a Plan<'a>, side: &'a Side) -> Result<Self> {
         let scratch = Scratch::new()?;
         scratch.write_headers(&plan.options.headers)?;
-        let command = nvcc_tools::nvcc(&part.compiler.programs, &plan.variables, &scratch)?;
-        Ok(Self { plan, part, scratch, command, links: Vec::new() })
+        let command = nvcc_tools::nvcc(&side.compiler.tools, &plan.variables, &scratch)?;
+        Ok(Self { plan, side, scratch, command, links: Vec::new() })
     }
 
-    /// A way to say `path` that nvcc takes as it is.
+    /// A spelling of `path` that nvcc's shell leaves alone, through a symbolic link if need be.
     fn reach(&mut self, path: &str) -> Result<String> {
         if is_plain(path, " ") {
             return Ok(path.into());
@@ -121,14 +121,14 @@ impl<'a> Run<'a> {
 
     /// Compiles the file `source`, and then `epilogue`.
     fn finish(&mut self, source: &str, epilogue: &str) -> Result<Product> {
-        let (plan, flags) = (self.plan, &self.part.flags);
-        let preamble = plan.preamble(self.part, Backend::Nvcc);
+        let (plan, flags) = (self.plan, &self.side.flags);
+        let preamble = plan.preamble(self.side, Backend::Nvcc);
         let main = format!("{preamble}#include \"{source}\"\n{epilogue}");
         self.scratch.write(&format!("{MAIN}.cu"), main.as_bytes())?;
 
         let mut arguments = vec!["--expt-relaxed-constexpr".into(), format!("-I{HEADERS}")];
         arguments.extend(flags.standard().is_none().then(|| "-std=c++17".into()));
-        for folder in plan.given_folders(self.part) {
+        for folder in plan.given_folders(self.side) {
             arguments.push(format!("-I{}", self.reach(folder)?));
         }
         if flags.macros.iter().all(|it| is_plain(it, "")) {
@@ -140,7 +140,7 @@ impl<'a> Run<'a> {
         }
         arguments.extend([&format!("{MAIN}.cu"), "-o", "output"].map(String::from));
         // Each run of GCC appends what it read to this file. nvcc's own way costs one more run.
-        match self.part.compiler.is_clang {
+        match self.side.compiler.is_clang {
             true => self.command.args(["-MD", "-MF", "read.d"]),
             false => self.command.env("SUNPRO_DEPENDENCIES", "read.d"),
         };
@@ -155,7 +155,7 @@ impl<'a> Run<'a> {
                 ),
             });
         }
-        let nvcc = Path::new(&self.part.compiler.programs[0]);
+        let nvcc = Path::new(&self.side.compiler.tools[0]);
         let output = self.command.args(arguments).output().map_err(about("running", nvcc))?;
         let log =
             self.scratch.tidy(&String::from_utf8_lossy(&[output.stderr, output.stdout].concat()));

@@ -78,7 +78,7 @@ fn load(libraries: &[String], build: Digest) -> Result<(&'static Library, Digest
 pub(super) fn reserve_header_heap(compiler: &Identity, bytes: usize) -> Result<()> {
     static RESIZING: Mutex<()> = Mutex::new(());
     let (_inside, _resizing) = (NVRTC.enter()?, lock(&RESIZING));
-    let ((nvrtc, _), mut size) = (load(&compiler.programs, compiler.digest)?, 0);
+    let ((nvrtc, _), mut size) = (load(&compiler.tools, compiler.digest)?, 0);
     call!(nvrtc, nvrtcGetPCHHeapSize(&mut size => *mut usize))?;
     if size < bytes {
         call!(nvrtc, nvrtcSetPCHHeapSize(bytes => usize))?;
@@ -114,7 +114,7 @@ impl Job {
         let (nvrtc, build) = load(&self.libraries, self.build)?;
         let mut version = (0, 0);
         call!(nvrtc, nvrtcVersion(&mut version.0 => *mut c_int, &mut version.1 => *mut c_int))?;
-        // Its own cache starts the driver.
+        // Turn off NVRTC's own cache, which would start the driver.
         let no_cache = (version >= (12, 9)).then(|| "--no-cache".into());
         let options = self.options.iter().cloned().chain(no_cache).map(c_string);
         let options = options.collect::<Result<Vec<_>>>()?;

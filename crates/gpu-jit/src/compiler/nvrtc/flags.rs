@@ -1,13 +1,14 @@
 //! nvcc's flags under NVRTC, which refuses all that it does not know.
 
-/// They concern host code or nvcc itself, or ask for what NVRTC always does here.
-const IDLE: &str = "default-device device-as-default-execution-space expt-relaxed-constexpr \
+/// Flags that we drop: they concern host code or nvcc itself, or ask for what NVRTC always does
+/// here.
+const IGNORED: &str = "default-device device-as-default-execution-space expt-relaxed-constexpr \
     extended-lambda expt-extended-lambda g debug pg profile m64 no-exceptions noeh no-compress \
     allow-unsupported-compiler Wno-deprecated-gpu-targets Wdefault-stream-launch use-local-env \
     forward-unknown-to-host-compiler forward-unknown-to-host-linker forward-unknown-opts \
     objdir-as-tempdir objtemp jobserver lcudadevrt";
-/// The same, with a value.
-const IDLE_WITH_VALUE: &str = "O optimize t threads m machine cudart compress-mode Xfatbin Xlinker \
+/// Flags that we drop together with their value.
+const IGNORED_WITH_VALUE: &str = "O optimize t threads m machine cudart compress-mode Xfatbin Xlinker \
     linker-options Xarchive archive-options static-global-template-stub \
     device-entity-has-hidden-visibility";
 /// NVRTC wants their value after `=`, and nvcc also takes it as the next word.
@@ -16,16 +17,17 @@ const WITH_VALUE: &str = "rdc relocatable-device-code maxrregcount ftz prec-div 
     opt-info optimization-info brief-diagnostics brief-diag frandom-seed default-stream \
     Werror ftemplate-backtrace-limit ftemplate-depth";
 /// Warnings that concern host code, for `-Werror`.
-const IDLE_WARNINGS: [&str; 3] =
+const IGNORED_WARNINGS: [&str; 3] =
     ["cross-execution-space-call", "default-stream-launch", "ext-lambda-captures-this"];
 /// The numbers of the warnings about deprecated declarations.
 const DEPRECATED: &str = "1215,1444";
 /// Starts of the host compiler's flags that do not reach device code. `-D` and `-funsigned-char` do.
-const IDLE_FOR_HOST: &str = "-O -g -W -w -fPIC -fpic -fPIE -fpie -fvisibility -pthread -fopenmp \
+const IGNORED_FOR_HOST: &str = "-O -g -W -w -fPIC -fpic -fPIE -fpie -fvisibility -pthread -fopenmp \
     -march -mtune -fno-strict-aliasing -fno-omit-frame-pointer -ffunction-sections -fdata-sections \
     -fdiagnostics -fexceptions -pipe";
 
-/// The flags that NVRTC is given for these. One that would change the code is passed on to be refused.
+/// Turns nvcc's flags into NVRTC's. A flag that would change the code and has no equivalent is
+/// passed on, so that NVRTC refuses it.
 pub(super) fn translate(flags: &[String]) -> Vec<String> {
     let (mut translated, mut flags) = (Vec::new(), flags.iter());
     while let Some(flag) = flags.next() {
@@ -33,14 +35,15 @@ pub(super) fn translate(flags: &[String]) -> Vec<String> {
             flag.split_once('=').map_or((&**flag, None), |it| (it.0, Some(it.1)));
         let name = if flag.starts_with('-') { head.trim_start_matches('-') } else { "" };
         let is_in = |list: &str| list.split_whitespace().any(|it| it == name);
-        let takes_value = is_in(IDLE_WITH_VALUE) || is_in(WITH_VALUE);
+        let takes_value = is_in(IGNORED_WITH_VALUE) || is_in(WITH_VALUE);
         let value =
             attached.or_else(|| takes_value.then(|| flags.next()).flatten().map(|it| &**it));
         let is_level = |it: &str| it.bytes().all(|byte| byte.is_ascii_digit());
         match (name, value) {
-            _ if is_in(IDLE) || is_in(IDLE_WITH_VALUE) || flag.starts_with("-L") => {}
+            _ if is_in(IGNORED) || is_in(IGNORED_WITH_VALUE) || flag.starts_with("-L") => {}
             _ if name.strip_prefix(['O', 't']).is_some_and(is_level) => {}
-            ("Xcompiler" | "compiler-options", Some(value)) if value.split(',').all(is_idle) => {}
+            ("Xcompiler" | "compiler-options", Some(value)) if value.split(',').all(is_ignored) => {
+            }
             ("default-stream", Some("legacy" | "null")) => {}
             ("default-stream", Some("per-thread")) => {
                 translated.push("-DCUDA_API_PER_THREAD_DEFAULT_STREAM=1".into());
@@ -72,7 +75,7 @@ fn as_errors(kind: &str) -> Vec<String> {
             vec!["-Xcudafe=--promote_warnings".into(), "-Xptxas=--warning-as-error".into()]
         }
         "deprecated-declarations" => vec![format!("--diag-error={DEPRECATED}")],
-        _ if IDLE_WARNINGS.contains(&kind) => Vec::new(),
+        _ if IGNORED_WARNINGS.contains(&kind) => Vec::new(),
         _ => vec![format!("-Werror={kind}")],
     }
 }
@@ -89,8 +92,8 @@ fn words(list: &str) -> Vec<String> {
     words
 }
 
-fn is_idle(host_flag: &str) -> bool {
-    host_flag != "-Wp" && IDLE_FOR_HOST.split_whitespace().any(|it| host_flag.starts_with(it))
+fn is_ignored(host_flag: &str) -> bool {
+    host_flag != "-Wp" && IGNORED_FOR_HOST.split_whitespace().any(|it| host_flag.starts_with(it))
 }
 
 #[cfg(test)]

@@ -17,7 +17,8 @@ use crate::unit::{self, Unit};
 /// A wrong "no" costs only time, so the search need not be whole.
 const MAX_HEADERS: usize = 256;
 
-/// Whether the source or a header of the user's names one of ours, short of being sure to need it.
+/// Whether the source or one of the user's headers seems to include one of our standard headers. It
+/// is false if the prefix surely does, since then no guess is needed.
 pub(in crate::compiler) fn may_lack_standard_header(plan: &Plan<'_>, unit: &Unit) -> bool {
     let source = after(&plan.device.flags.pre_include_lines(), &unit.source);
     if Prefix::of(&source).is_some_and(|it| it.lacks_standard_header(plan)) {

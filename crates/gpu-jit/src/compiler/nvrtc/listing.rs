@@ -12,7 +12,7 @@ use memchr::memmem::Finder;
 use crate::digest::Digest;
 
 pub(super) struct Listing {
-    /// Those on disk.
+    /// The paths of the headers that were read, apart from NVRTC's built-in ones.
     pub headers: Vec<String>,
     /// Stands for which lines were skipped, and so for how each condition came out.
     pub branches: Digest,

@@ -52,12 +52,13 @@ pub(super) fn compile(
     let prefix = Prefix::of(&source);
     // A precompiled header works only in the process that made it.
     let precompiled = precompiled.filter(|_| worker.is_none() && plan.is_cached());
-    let shared = precompiled.zip(prefix.as_ref()).map(|(all, prefix)| all.for_prefix(&run, prefix));
-    if let Some(product) = shared.as_ref().and_then(|it| it.compile(&source)) {
+    let prefix_use =
+        precompiled.zip(prefix.as_ref()).map(|(all, prefix)| all.for_prefix(&run, prefix));
+    if let Some(product) = prefix_use.as_ref().and_then(|it| it.compile(&source)) {
         return Ok(product);
     }
     let product =
         run.compile(&mut Files::new(&run, prefix.as_ref())?, &source, expressions, &[])?;
-    shared.inspect(|it| it.weigh(&product));
+    prefix_use.inspect(|it| it.weigh(&product));
     Ok(product)
 }

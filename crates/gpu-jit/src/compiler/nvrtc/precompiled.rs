@@ -41,8 +41,9 @@ struct Table {
     prefixes: HashMap<Digest, Arc<Mutex<Demand>>>,
     /// The most recently used last.
     ready: Vec<(Digest, Arc<Header>)>,
-    /// How many were made and have not been paid for by a further use. The next needs that many more
-    /// programs, so a sweep in which each `-D` has two kernels makes one, and not one for each.
+    /// How many headers were made and have not been used again. Making the next takes that many
+    /// more programs, so a sweep with two kernels for each `-D` makes one header, and not one for
+    /// each.
     unpaid: usize,
 }
 
@@ -52,7 +53,8 @@ struct Demand {
     /// The different programs that have missed with it.
     programs: usize,
     last_program: Option<Digest>,
-    /// How many more programs it takes, after headers that were too light or could not be made.
+    /// How many extra programs must miss before the next try, after a header could not be made or
+    /// used.
     reluctance: usize,
 }
 
@@ -68,8 +70,8 @@ struct Header {
     stamps: Mutex<Stamps>,
 }
 
-/// One program's way to the header for its prefix.
-pub(super) struct Shared<'a> {
+/// One program's use of the precompiled header for its prefix.
+pub(super) struct PrefixUse<'a> {
     table: &'a Mutex<Table>,
     run: &'a Run<'a>,
     prefix: &'a Prefix,
@@ -78,14 +80,14 @@ pub(super) struct Shared<'a> {
 }
 
 impl PrecompiledHeaders {
-    pub(super) fn for_prefix<'a>(&'a self, run: &'a Run<'a>, prefix: &'a Prefix) -> Shared<'a> {
+    pub(super) fn for_prefix<'a>(&'a self, run: &'a Run<'a>, prefix: &'a Prefix) -> PrefixUse<'a> {
         let plan = run.plan;
         let folder = run.unit.file.as_ref().map_or("", |(folder, _)| folder);
         let variable = plan.nvrtc_variable().unwrap_or_default();
         let headers = plan.options.headers.iter().flat_map(|(name, text)| [name.as_bytes(), text]);
         let key = Digest::of_parts([
             plan.device.compiler.digest,
-            Digest::of_parts(&plan.device.compiler.programs),
+            Digest::of_parts(&plan.device.compiler.tools),
             Digest::of_parts(run.options(&Files::default())),
             Digest::of_parts(headers),
             Digest::of_parts(&plan.named),
@@ -97,11 +99,11 @@ impl PrecompiledHeaders {
             table.prefixes.retain(|_, demand| Arc::strong_count(demand) > 1);
         }
         let demand = table.prefixes.entry(key).or_default().clone();
-        Shared { table: &self.0, run, prefix, key, demand }
+        PrefixUse { table: &self.0, run, prefix, key, demand }
     }
 }
 
-impl Shared<'_> {
+impl PrefixUse<'_> {
     /// Compiles `source` with the header, if there is one or it is time to make one.
     pub fn compile(&self, source: &[u8]) -> Option<Product> {
         let header = self.header()?;
@@ -127,7 +129,8 @@ impl Shared<'_> {
         Some(Product { used_precompiled_header: true, has_standard_headers, ..product })
     }
 
-    /// Learns from a compile with no header whether one could pay.
+    /// After a compile with no precompiled header, resets the demand if the headers were too small
+    /// to be worth precompiling.
     pub fn weigh(&self, product: &Product) {
         let mut bytes = 0;
         let is_heavy = product.read.iter().flatten().any(|path| {
@@ -140,7 +143,8 @@ impl Shared<'_> {
         }
     }
 
-    /// Blocks while another thread makes it. NVRTC would parse their includes one at a time anyway.
+    /// The precompiled header, which is made now if enough programs have asked. It blocks while
+    /// another thread makes it, which loses nothing, since NVRTC's threads parse one at a time.
     fn header(&self) -> Option<Arc<Header>> {
         let Run { plan, unit, .. } = self.run;
         let kernels = plan.options.program.kernels.iter().map(String::as_bytes);

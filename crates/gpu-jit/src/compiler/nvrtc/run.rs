@@ -1,4 +1,4 @@
-//! Running NVRTC on one text, again and again until nothing that we can mend stands in its way.
+//! Running NVRTC on one source, and retrying after each failure that we can mend.
 
 use std::path::Path;
 
@@ -17,7 +17,8 @@ use crate::program::{Backend, Output};
 use crate::standard;
 use crate::unit::Unit;
 
-/// The folder of source that has none. With a bare name NVRTC would search the working directory.
+/// The folder that we name for source that is not a file. With a bare file name, NVRTC would search
+/// the working directory.
 const NOWHERE: &str = "/dev/null";
 const SHIM: &str = "gpu_jit_shim.h";
 
@@ -25,18 +26,20 @@ pub(super) struct Run<'a> {
     pub plan: &'a Plan<'a>,
     pub unit: &'a Unit,
     pub worker: Option<&'a Path>,
-    /// Our standard headers are there from the start, though it may not need them.
+    /// Our standard headers are added from the start, on the guess that the source needs them.
     pub guesses: bool,
 }
 
-/// What we write for NVRTC to read. On a full disk a compile goes on with as little as it can.
+/// The temporary files that we write for NVRTC to read. If the disk is full, a compile goes on
+/// without those that it can spare.
 #[derive(Default)]
 pub(super) struct Files {
     scratch: Option<Scratch>,
-    /// The plan's shim is a header. As lines of the source it would end a precompiled header.
+    /// The plan's shim was written as a header. As lines of the source it would end the prefix that
+    /// a precompiled header can cover.
     has_shim: bool,
     has_standard: bool,
-    /// They are there on a guess, and so count only if one is read.
+    /// The standard headers were added on a guess, so they count as used only if one is read.
     is_guess: bool,
     pub mirror: Mirror,
 }
@@ -71,8 +74,8 @@ impl Files {
         Ok(())
     }
 
-    /// Whether they can serve another compile. If the in-memory headers had been cleaned away,
-    /// others could stand in.
+    /// Whether the files are all still there, for another compile. If something had deleted an
+    /// in-memory header, NVRTC might find another header of that name.
     pub fn are_whole(&self, plan: &Plan<'_>) -> bool {
         let has = |it: &Scratch, name| it.join(&format!("{HEADERS}/{name}")).is_file();
         let mut names = plan.options.headers.iter().map(|(name, _)| name);
@@ -123,7 +126,8 @@ impl Run<'_> {
         extra: &[String],
     ) -> Result<Product> {
         let mut lists = self.plan.is_cached();
-        // What made a compile fail for lack of a standard header is why ours were added.
+        // If a first attempt fails for lack of a standard header, the files that it read are why
+        // ours were added, so they belong in the manifest too.
         let mut read_before = Some(Vec::new());
         loop {
             let attempt = self.attempt(files, source, expressions, extra, lists)?;
@@ -161,7 +165,7 @@ impl Run<'_> {
         options.extend_from_slice(extra);
         let shim = if files.has_shim { "" } else { plan.shim(Backend::Nvrtc) };
         let job = Job {
-            libraries: plan.device.compiler.programs.clone(),
+            libraries: plan.device.compiler.tools.clone(),
             build: plan.device.compiler.digest,
             name: match &self.unit.file {
                 Some((folder, name)) => format!("{}{folder}/{name}", mirror.prefix()),

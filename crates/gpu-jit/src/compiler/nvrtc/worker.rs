@@ -1,4 +1,4 @@
-//! NVRTC in a process of its own: its threads parse one at a time.
+//! Running NVRTC in a worker process, since within one process its threads parse one at a time.
 
 use std::io::Write;
 use std::path::Path;

@@ -47,11 +47,28 @@ enum Bytes {
     Memory(Cow<'static, [u8]>),
 }
 
-/// Compiled programs in one file. As a [layer](crate::CacheBuilder::bundle) under a cache it is
-/// only read. Clones share it.
+/// A file of compiled programs, to ship with an application.
 ///
-/// It holds code that gets executed, and its checksums guard against damage, not forgery: keep it
-/// where you keep the application.
+/// A cache that is [given one](crate::CacheBuilder::bundle) only reads it. Clones share it.
+///
+/// ```
+/// use gpu_jit::{Bundle, Cache, Origin, Program};
+///
+/// # if gpu_jit::Toolkit::find().is_err() { return Ok(()) }
+/// # let cache = gpu_jit::Cache::builder().memory_only(true).open()?;
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("kernels.bundle");
+/// let (program, arch) = (Program::new("__global__ void nothing() {}"), "sm_80".parse()?);
+/// Bundle::write(&path, [&cache.compile(&program, arch)?])?;
+///
+/// // On a machine with no toolkit:
+/// let cache = Cache::builder().bundle(Bundle::open(&path)?).bundles_only(true).open()?;
+/// assert_eq!(cache.compile(&program, arch)?.origin(), Origin::Bundle);
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
+///
+/// It holds code that gets executed, and its checksums detect damage but not forgery. So protect it
+/// as you do the application.
 #[derive(Clone)]
 pub struct Bundle(Arc<Inner>);
 
@@ -64,10 +81,10 @@ struct Inner {
 }
 
 impl Bundle {
-    /// Opens a file. It reads the index now, and entries when they are needed.
+    /// Opens a bundle file. It reads the index now, and each entry when that is needed.
     ///
     /// # Errors
-    /// [`InvalidData`](crate::ErrorKind::InvalidData) if it is truncated or no bundle;
+    /// [`InvalidData`](crate::ErrorKind::InvalidData) if it is truncated or is not a bundle;
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if a newer release wrote it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
@@ -89,7 +106,7 @@ impl Bundle {
         self.0.index.entries.len()
     }
 
-    /// Whether it has none.
+    /// Whether it has no entries.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

@@ -15,9 +15,9 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use crate::fork::OwnFile;
 use crate::store::byte_locks::{self, Bytes, Hold};
 
-/// A writer holds it to keep new readers out, and a reader for a moment as it starts.
+/// A writer holds this byte to keep new readers out. A reader holds it briefly as it starts.
 const PENDING: Bytes = (0x4000_0000, 1);
-/// The one who means to write holds it.
+/// The connection that intends to write holds this byte.
 const RESERVED: Bytes = (PENDING.0 + 1, 1);
 /// Readers share it, and a writer needs it alone.
 const SHARED: Bytes = (PENDING.0 + 2, 510);

@@ -1,4 +1,5 @@
-//! The disk tier: one SQLite database. Its failures are warnings, and its damage heals.
+//! The disk tier: one SQLite database. Its failures are only warnings, and a damaged one is
+//! replaced.
 
 mod locked_file;
 mod open;
@@ -24,7 +25,7 @@ pub(crate) use queries::Row;
 /// It is written at once if the stored time would otherwise be wrong by more than this.
 const LARGEST_LAG: Duration = Duration::from_secs(600);
 
-/// After a write has waited in vain, writes do not wait for this long.
+/// After a write has timed out waiting for a lock, writes do not wait at all for this long.
 const REST: Duration = Duration::from_secs(300);
 
 static SQLITE: Section = Section::new("SQLite");
@@ -88,7 +89,7 @@ impl Disk {
         self.max_size
     }
 
-    /// What its files take.
+    /// The size of its files in bytes.
     pub fn bytes(&self) -> u64 {
         open::files(&self.folder).iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum()
     }
@@ -102,11 +103,11 @@ impl Disk {
     /// Runs `work`. If the database turns out to be damaged, it runs again on a new one.
     fn with<T>(&self, work: impl Fn(&Database) -> Result<T>) -> Result<T> {
         let _inside = SQLITE.enter()?;
-        let mut slot = lock(&self.database);
+        let mut kept = lock(&self.database);
         let mut may_heal = true;
         loop {
             let database =
-                slot.take().map_or_else(|| Database::open(&self.folder, self.trusts_shared), Ok)?;
+                kept.take().map_or_else(|| Database::open(&self.folder, self.trusts_shared), Ok)?;
             match work(&database) {
                 Err(error)
                     if open::is_damage(&error, &self.folder) && std::mem::take(&mut may_heal) =>
@@ -114,7 +115,7 @@ impl Disk {
                     open::discard(&self.folder, database.inode, &error)?;
                 }
                 result => {
-                    *slot = Some(database);
+                    *kept = Some(database);
                     return result;
                 }
             }
@@ -134,7 +135,8 @@ impl Disk {
     }
 
     /// Notes a use of an entry. `stored` is the time that the database has for it, if known.
-    /// A return to an earlier build is written at once, since an export takes the latest.
+    /// `is_return` says that another build of the program was used more recently. That use is
+    /// written at once, since an export takes the build that was used last.
     pub fn touch(&self, id: Digest, stored: Option<i64>, is_return: bool) {
         let (now, mut uses) = (now(), lock(&self.uses));
         uses.unwritten.insert(id, now);
@@ -180,7 +182,7 @@ impl Disk {
         written
     }
 
-    /// A write that is not worth making a hit wait for another process.
+    /// Makes a write only if the database is not locked, so that a hit never waits for it.
     fn write_if_free(&self, change: impl Fn(&Connection) -> rusqlite::Result<()>) {
         let _ = self.write(Duration::ZERO, change);
     }

@@ -72,7 +72,7 @@ pub(super) struct Database {
     pub connection: Connection,
     /// Tells when the file has been deleted or replaced.
     pub inode: Option<u64>,
-    /// A damaged one was deleted for it.
+    /// It was created to replace a damaged database.
     pub is_replacement: bool,
 }
 
@@ -85,7 +85,8 @@ impl Database {
         }
         // A write-ahead log needs memory that all users of the database share.
         let may_log = is_local(folder) == Some(true);
-        // While it is held, a replacement cannot get its number. Closing it drops no lock.
+        // While the file is open, a replacement cannot get its inode number. Closing an `O_PATH`
+        // descriptor drops no lock.
         let held =
             rustix::fs::open(folder.join(FILE), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         let before = held.as_ref().ok().and_then(|file| Some(rustix::fs::fstat(file).ok()?.st_ino));

@@ -18,7 +18,7 @@ const MAX_COMPILERS: i64 = 64;
 /// The first page of each table and index, and room to spare.
 const EMPTY_SIZE: u64 = 64 << 10;
 const ROWS: &str = "SELECT id, used, stamps, sealed, NULL FROM entries";
-/// Small code comes along, since a second transaction would cost more than reading it in vain.
+/// Also fetches code that is small, since a second transaction costs more than reading it in vain.
 const VARIANTS: &str = "SELECT id, used, stamps, sealed,
     (SELECT sealed FROM code WHERE code.id = entries.code AND length(sealed) < 32768)
     FROM entries WHERE key = ?";
@@ -77,8 +77,8 @@ fn bytes_in_use(connection: &Connection) -> rusqlite::Result<u64> {
     Ok(((pragma("page_count")? - pragma("freelist_count")?) * pragma("page_size")?) as u64)
 }
 
-/// Deletes the least recently used entries until at most `bytes` are in use, but for those of the
-/// code `kept`: another machine's clock may make them look old.
+/// Deletes the least recently used entries until at most `bytes` are in use. It spares the entries
+/// of the code `kept`, which were just stored: another machine's clock may make them look old.
 fn evict(connection: &Connection, bytes: u64, kept: &[u8]) -> rusqlite::Result<usize> {
     let mut count = 0;
     while bytes_in_use(connection)? > bytes {

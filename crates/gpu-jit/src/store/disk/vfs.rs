@@ -1,14 +1,15 @@
-//! SQLite's way to the database's file, with locks that belong to the connection.
+//! An SQLite VFS whose file locks belong to the connection, and not to the process.
 //!
-//! SQLite's own takes POSIX locks, which belong to the process. Two copies of SQLite in one process,
-//! as in two extension modules, do not see each other's, and one that closes the file drops the
-//! other's too. So the database and its index go through `LockedFile`, which locks the same bytes
-//! by open file description. Journals and logs have no locks, and are left to SQLite.
+//! SQLite's own VFS, `unix`, takes POSIX locks, which belong to the process. Two copies of SQLite
+//! in one process, as in two extension modules, do not see each other's locks, and one that closes
+//! the file drops the other's too. So the database and its log's index go through `LockedFile`,
+//! which locks the same bytes by open file description. Journals and logs have no locks, and are
+//! left to SQLite.
 //!
-//! Nothing smaller will do. SQLite's other ways (`unix-dotfile`, `unix-flock`) are invisible to a
-//! process that takes POSIX locks, and have no write-ahead log. Replacing `fcntl` through
-//! `xSetSystemCall` would reach the application's own databases, and `unix` takes a lock through one
-//! descriptor and releases it through another, which only POSIX locks allow.
+//! The simpler ways do not work. The locks of `unix-dotfile` and `unix-flock` are invisible to a
+//! process that takes POSIX locks, and those two have no write-ahead log. Replacing `fcntl` through
+//! `xSetSystemCall` would also affect the application's own databases, and `unix` takes a lock
+//! through one descriptor and releases it through another, which only POSIX locks allow.
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::io;
@@ -24,7 +25,7 @@ use super::locked_file::{LockedFile, Status};
 const NAME: &CStr = c"gpu-jit";
 const UNIX: &CStr = c"unix";
 
-/// Registers it, the first time.
+/// The name of our VFS, which the first call registers.
 pub(super) fn name() -> &'static CStr {
     static REGISTERED: OnceLock<()> = OnceLock::new();
     // SAFETY: SQLite on Linux has `unix`, whose files are larger than a `Handle`. The copy is leaked.
@@ -48,7 +49,8 @@ struct Handle {
 /// # Safety
 /// `open` made the handle, and it is not closed. SQLite uses it on one thread at a time.
 unsafe fn with(handle: *mut sqlite3_file, work: impl FnOnce(&mut LockedFile) -> Status) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller ensures that `open` made the handle, so `file` is a live box, and that no
+    // other thread is using it.
     work(unsafe { &mut *(*handle.cast::<Handle>()).file }).err().unwrap_or(SQLITE_OK)
 }
 

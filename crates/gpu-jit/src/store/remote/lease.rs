@@ -1,7 +1,7 @@
 //! One machine compiles a key while the others wait.
 //!
-//! The holder renews its lease, which so expires soon after it dies. On finishing it leaves a
-//! mark, by which the waiters tell that they should not queue up again.
+//! The holder keeps renewing its lease, so the lease expires soon after the holder dies. When it
+//! finishes it sets a `done` key, which tells the waiters not to take the lease in turn.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, mpsc};
@@ -13,7 +13,7 @@ use crate::digest::Digest;
 use crate::store::locks::LONGEST_WAIT;
 
 const POLL: Duration = Duration::from_millis(50);
-const MARK_MILLISECONDS: u64 = 60_000;
+const DONE_MILLISECONDS: u64 = 60_000;
 
 const RENEW: &str =
     "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('PEXPIRE', KEYS[1], ARGV[2]) end";
@@ -28,7 +28,7 @@ pub(crate) struct Lease {
     renewer: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
-fn mark(token: &str) -> String {
+fn done_key(token: &str) -> String {
     name("done", token)
 }
 
@@ -48,7 +48,7 @@ impl Server {
                 .arg(63)
                 .cmd("PTTL")
                 .arg(&lease)
-                .exists(mark(&holder));
+                .exists(done_key(&holder));
             let (now, milliseconds_left, has_finished): (Vec<u8>, i64, bool) =
                 visit.call(Access::Read, &look)?;
             if has_finished {
@@ -84,7 +84,7 @@ impl Server {
     }
 }
 
-/// Unlike that of any other process, here or elsewhere.
+/// A random token that no other process on any machine has.
 fn new_token() -> String {
     use std::hash::BuildHasher;
     let random = || std::hash::RandomState::new().hash_one(std::time::SystemTime::now());
@@ -113,7 +113,7 @@ impl Drop for Lease {
             let _ = thread.join();
         }
         let mut release = redis::pipe();
-        release.cmd("SET").arg(mark(&self.token)).arg("").arg("PX").arg(MARK_MILLISECONDS);
+        release.cmd("SET").arg(done_key(&self.token)).arg("").arg("PX").arg(DONE_MILLISECONDS);
         release.cmd("EVAL").arg(RELEASE).arg(1).arg(&self.name).arg(&self.token);
         Visit::new(&self.server).call::<()>(Access::Lease, &release);
     }

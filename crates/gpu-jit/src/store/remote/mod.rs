@@ -2,8 +2,8 @@
 #![forbid(unsafe_code)]
 
 mod lease;
-mod link;
 mod settings;
+mod transport;
 
 use std::fmt::Display;
 use std::sync::Mutex;
@@ -16,8 +16,8 @@ use redis::{FromRedisValue, Pipeline};
 use super::seal::{damaged, header};
 use super::{Code, Entry, Kind};
 use crate::digest::Digest;
-use link::Link;
 pub use settings::Remote;
+use transport::Transport;
 
 /// How many sets of headers the server keeps for one key.
 const MAX_VARIANTS: isize = 16;
@@ -29,7 +29,8 @@ const REST: Duration = Duration::from_secs(300);
 const SAME_TROUBLE: Duration = Duration::from_secs(3600);
 /// The slowest transfer that is not yet a failure.
 const BYTES_PER_SECOND: f64 = 10e6;
-/// Unpacked; a CUTLASS GEMM's is under 0.1 MiB. Decoding can take 24 times as much.
+/// The limit on an entry's unpacked size. A CUTLASS GEMM's is under 0.1 MiB, and decoding one can
+/// take 24 times its size in memory.
 const MAX_ENTRY_SIZE: u64 = 4 << 20;
 const SIGNATURE_BYTES: usize = 32;
 
@@ -40,7 +41,7 @@ fn name(kind: &str, id: impl Display) -> String {
 
 pub(crate) struct Server {
     settings: Remote,
-    link: Link,
+    transport: Transport,
     health: Mutex<Health>,
     /// Held during a call, so that waiting for the connection is not taken for a slow server.
     turn: Mutex<()>,
@@ -58,8 +59,8 @@ struct Health {
 enum Access {
     Read,
     Write,
-    /// Renewing or releasing. It is tried even after a write was refused, since others are waiting,
-    /// and its own refusal says nothing of plain writes.
+    /// Renewing or releasing a lease. It is tried even after a write was refused, since other
+    /// machines are waiting. If it is refused, plain writes are still tried.
     Lease,
 }
 
@@ -72,7 +73,7 @@ pub(crate) struct Visit<'a> {
 impl Server {
     pub fn new(settings: Remote) -> Result<Self> {
         Ok(Self {
-            link: Link::new(&settings.url)?,
+            transport: Transport::new(&settings.url)?,
             settings,
             health: Mutex::default(),
             turn: Mutex::default(),
@@ -90,7 +91,7 @@ impl Server {
     }
 
     pub fn complain(&self, trouble: impl Display) {
-        let address = &self.link.address;
+        let address = &self.transport.address;
         let last = lock(&self.health).last_trouble.replace(Instant::now());
         match last.is_some_and(|last| last.elapsed() < SAME_TROUBLE) {
             false => tracing::warn!(
@@ -100,7 +101,8 @@ impl Server {
         }
     }
 
-    /// An entry names its code by a digest, so this signs that too. With no secret it is zeros.
+    /// The signature of an entry, or zeros with no secret. It covers the code too, since the entry
+    /// holds the code's digest.
     fn signature(&self, sealed: &[u8]) -> blake3::Hash {
         self.settings
             .signing_key
@@ -169,7 +171,7 @@ impl<'a> Visit<'a> {
             return None;
         }
         drop(health);
-        let answer = server.link.call(commands, self.time_left);
+        let answer = server.transport.call(commands, self.time_left);
         self.time_left = self.time_left.saturating_sub(start.elapsed());
         if let Err(error) = &answer {
             match error.kind() {
@@ -214,7 +216,7 @@ impl<'a> Visit<'a> {
 
     /// An entry's code, and its envelope.
     pub fn code(&mut self, entry: &Entry) -> Option<(Code, Vec<u8>)> {
-        // No more is fetched than code of that size can pack to.
+        // Fetch no more bytes than code of that size can take when compressed.
         let (value, most) =
             (name("code", entry.code), entry.code_size.min(Kind::Code.limit()) / 128 * 129 + 1024);
         self.allow_for(entry.code_size);

@@ -7,13 +7,22 @@ use gpu_core::{Result, fail};
 
 use crate::environment;
 
-/// A Redis or Valkey server that machines share their compiles through. A setting that is not made
-/// here comes from `GPU_JIT_REMOTE_SECRET`, `_READ_ONLY`, `_TIMEOUT` or `_LEASE`.
+/// Settings for a Redis or Valkey server, through which machines share their compiled code.
+///
+/// A setting that you leave out comes from `GPU_JIT_REMOTE_SECRET`, `_READ_ONLY`, `_TIMEOUT` or
+/// `_LEASE`. The guide [Shipping compiled kernels](crate::guide::shipping#sharing-through-a-server)
+/// says what happens when the server fails, and whom it has to trust.
 ///
 /// ```
+/// use gpu_jit::{Cache, ErrorKind, Remote};
+///
 /// # let secret = [7; 32];
-/// let remote = gpu_jit::Remote::new("rediss://:password@cache.example:6379").secret(secret);
-/// let builder = gpu_jit::Cache::builder().remote(remote);
+/// let remote = Remote::new("rediss://:password@cache.example:6379").secret(secret);
+/// let builder = Cache::builder().remote(remote);
+///
+/// // Opening checks the URL, and does not connect yet.
+/// let wrong = Cache::builder().memory_only(true).remote(Remote::new("no URL")).open();
+/// assert_eq!(wrong.unwrap_err().kind(), ErrorKind::InvalidInput);
 /// ```
 #[derive(Clone)]
 #[must_use]
@@ -34,8 +43,10 @@ impl Remote {
         Self { url: url.into(), signing_key: None, is_read_only: None, timeout: None, lease: None }
     }
 
-    /// Signs entries with this secret, and ignores those that it did not sign. Without one,
-    /// programs with host source do not use the server. Make it long and random. An empty one is none.
+    /// Signs entries with this secret, and ignores entries that were not signed with it.
+    ///
+    /// Make it long and random. An empty secret counts as none. Without a secret, programs with
+    /// host source do not use the server.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
         let secret = Some(secret.as_ref()).filter(|secret| !secret.is_empty());
         Self {
@@ -50,13 +61,14 @@ impl Remote {
         Self { is_read_only: Some(read_only), ..self }
     }
 
-    /// How long one look-up or store may take, 2 seconds by default. Large entries get a second
-    /// more for each 10 MB.
+    /// Sets how long one look-up or store may take, 2 seconds by default. Large entries get a
+    /// second more for each 10 MB.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// How long after a compiling machine dies another takes over, 10 seconds by default.
+    /// Sets how soon another machine takes over a compile whose machine has died, 10 seconds by
+    /// default.
     pub fn lease(self, lease: Duration) -> Self {
         Self { lease: Some(lease), ..self }
     }

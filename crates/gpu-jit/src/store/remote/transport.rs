@@ -11,20 +11,20 @@ use redis::{
     Value,
 };
 
-struct Request {
+struct Call {
     commands: Pipeline,
     timeout: Duration,
     reply: mpsc::Sender<Result<Value>>,
 }
 
-pub(super) struct Link {
+pub(super) struct Transport {
     client: Client,
     /// Its host and port, and nothing secret.
     pub address: String,
-    requests: Mutex<Option<mpsc::Sender<Request>>>,
+    calls: Mutex<Option<mpsc::Sender<Call>>>,
 }
 
-impl Link {
+impl Transport {
     /// It connects on first use.
     pub fn new(url: &str) -> Result<Self> {
         // The parser's own message could quote the password.
@@ -54,7 +54,7 @@ impl Link {
                 "the remote's URL has a `/`, `?` or `#` in its password; percent-encode it"
             );
         }
-        Ok(Self { address: address.to_string(), client, requests: Mutex::default() })
+        Ok(Self { address: address.to_string(), client, calls: Mutex::default() })
     }
 
     /// The answers to `commands`. Kinds: `Disconnected` if the server cannot be reached in time,
@@ -62,36 +62,36 @@ impl Link {
     pub fn call<T: FromRedisValue>(&self, commands: &Pipeline, timeout: Duration) -> Result<T> {
         let (reply, answer) = mpsc::channel();
         let sender = {
-            let mut requests = lock(&self.requests);
-            let sender = requests.take().map_or_else(|| self.spawn(), Ok)?;
-            requests.insert(sender).clone()
+            let mut calls = lock(&self.calls);
+            let sender = calls.take().map_or_else(|| self.spawn(), Ok)?;
+            calls.insert(sender).clone()
         };
-        let _ = sender.send(Request { commands: commands.clone(), timeout, reply });
+        let _ = sender.send(Call { commands: commands.clone(), timeout, reply });
         match answer.recv_timeout(timeout) {
             Ok(value) => T::from_redis_value(value?)
                 .map_err(|_| Error::new(ErrorKind::InvalidData, "a value has the wrong type")),
             Err(_) => {
                 // That thread may be stuck. It ends when it finds its queue closed.
-                *lock(&self.requests) = None;
+                *lock(&self.calls) = None;
                 fail!(Disconnected, "it did not answer in time");
             }
         }
     }
 
-    fn spawn(&self) -> Result<mpsc::Sender<Request>> {
-        let ((sender, requests), client) = (mpsc::channel::<Request>(), self.client.clone());
+    fn spawn(&self) -> Result<mpsc::Sender<Call>> {
+        let ((sender, calls), client) = (mpsc::channel::<Call>(), self.client.clone());
         std::thread::Builder::new().name("gpu-jit-remote".into()).spawn(move || {
             let mut connection = None;
-            for request in requests {
+            for call in calls {
                 // A server closes idle connections, so a used one gets a second try.
                 let may_retry = connection.is_some();
-                let answer = match ask(&client, &mut connection, &request) {
+                let answer = match ask(&client, &mut connection, &call) {
                     Err(error) if may_retry && error.is_connection_dropped() => {
-                        ask(&client, &mut connection, &request)
+                        ask(&client, &mut connection, &call)
                     }
                     answer => answer,
                 };
-                if request.reply.send(answer.map_err(|it| without_secrets(&it))).is_err() {
+                if call.reply.send(answer.map_err(|it| without_secrets(&it))).is_err() {
                     break;
                 }
             }
@@ -100,18 +100,14 @@ impl Link {
     }
 }
 
-fn ask(
-    client: &Client,
-    slot: &mut Option<Connection>,
-    request: &Request,
-) -> redis::RedisResult<Value> {
-    let timeout = request.timeout.max(Duration::from_millis(1));
+fn ask(client: &Client, kept: &mut Option<Connection>, call: &Call) -> redis::RedisResult<Value> {
+    let timeout = call.timeout.max(Duration::from_millis(1));
     let mut connection =
-        slot.take().map_or_else(|| client.get_connection_with_timeout(timeout), Ok)?;
+        kept.take().map_or_else(|| client.get_connection_with_timeout(timeout), Ok)?;
     connection.set_read_timeout(Some(timeout))?;
     connection.set_write_timeout(Some(timeout))?;
-    let answer = request.commands.query(&mut connection)?;
-    *slot = Some(connection);
+    let answer = call.commands.query(&mut connection)?;
+    *kept = Some(connection);
     Ok(answer)
 }
 

@@ -12,7 +12,7 @@ use crate::fork::Inherit;
 const CUTLASS_BYTES: u64 = 3 << 30;
 const OTHER_BYTES: u64 = 512 << 20;
 
-pub(crate) struct Slots {
+pub(crate) struct Permits {
     limit: OnceLock<usize>,
     taken: Mutex<Taken>,
     freed: Condvar,
@@ -26,14 +26,14 @@ struct Taken {
     budget: u64,
 }
 
-/// The right to run a compile.
-pub(crate) struct Slot<'a> {
-    slots: &'a Slots,
+/// The right to run one compile, until it is dropped.
+pub(crate) struct Permit<'a> {
+    permits: &'a Permits,
     compilers: usize,
     bytes: u64,
 }
 
-impl Slots {
+impl Permits {
     pub fn new(limit: Option<usize>) -> Self {
         Self {
             limit: limit.map(OnceLock::from).unwrap_or_default(),
@@ -47,7 +47,7 @@ impl Slots {
     }
 
     /// Blocks until there is room. One compile always has room.
-    pub fn take(&self, plan: &Plan<'_>) -> Slot<'_> {
+    pub fn take(&self, plan: &Plan<'_>) -> Permit<'_> {
         let compilers = 1 + usize::from(plan.host.is_some());
         let each = if plan.options.program.cutlass.is_some() { CUTLASS_BYTES } else { OTHER_BYTES };
         self.take_from(compilers, each * compilers as u64, available_memory)
@@ -58,7 +58,7 @@ impl Slots {
             || (taken.compilers + compilers <= self.limit() && taken.bytes + bytes <= taken.budget)
     }
 
-    fn take_from(&self, compilers: usize, bytes: u64, available: fn() -> u64) -> Slot<'_> {
+    fn take_from(&self, compilers: usize, bytes: u64, available: fn() -> u64) -> Permit<'_> {
         let mut taken = self
             .freed
             .wait_while(lock(&self.taken), |taken| !self.has_room(taken, compilers, bytes))
@@ -68,22 +68,22 @@ impl Slots {
         }
         taken.compilers += compilers;
         taken.bytes += bytes;
-        Slot { slots: self, compilers, bytes }
+        Permit { permits: self, compilers, bytes }
     }
 }
 
-impl Inherit for Slots {
+impl Inherit for Permits {
     fn for_child(&self) -> Self {
         Self::new(self.limit.get().copied())
     }
 }
 
-impl Drop for Slot<'_> {
+impl Drop for Permit<'_> {
     fn drop(&mut self) {
-        let mut taken = lock(&self.slots.taken);
+        let mut taken = lock(&self.permits.taken);
         taken.compilers -= self.compilers;
         taken.bytes -= self.bytes;
-        self.slots.freed.notify_all();
+        self.permits.freed.notify_all();
     }
 }
 
@@ -113,11 +113,11 @@ fn available_memory() -> u64 {
 mod tests {
     use super::*;
 
-    /// How many such compiles get a slot before one has to wait, with 100 bytes available.
+    /// How many such compiles get a permit before one has to wait, with 100 bytes available.
     fn most_at_once(limit: usize, compilers: usize, bytes: u64) -> usize {
-        let slots = Slots::new(Some(limit));
-        let has_room = || slots.has_room(&lock(&slots.taken), compilers, bytes);
-        let take = || has_room().then(|| slots.take_from(compilers, bytes, || 100));
+        let permits = Permits::new(Some(limit));
+        let has_room = || permits.has_room(&lock(&permits.taken), compilers, bytes);
+        let take = || has_room().then(|| permits.take_from(compilers, bytes, || 100));
         let mut held: Vec<_> = std::iter::from_fn(take).take(99).collect();
         let most = held.len();
         held.pop();
