@@ -1,4 +1,5 @@
-//! Addresses whose owner maps pages there itself, and has a pool count them.
+//! Reserved addresses where a growable buffer or a graph maps pages of its own, which a pool
+//! counts.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -38,7 +39,7 @@ pub(crate) struct ChargedPage {
     _charge: Charge,
 }
 
-/// Fails unless `pool` can count pages that `user` maps.
+/// Fails unless `pool` can count pages that are mapped outside it. `user` is for the message.
 pub(crate) fn check_pool(pool: &Pool, user: &str) -> Result<()> {
     if pool.kind() != MemoryKind::Device {
         fail!(InvalidInput, "{user} needs a pool of device memory, not {:?}", pool.kind());
@@ -50,7 +51,7 @@ pub(crate) fn check_pool(pool: &Pool, user: &str) -> Result<()> {
 }
 
 impl AddressSpace {
-    /// For use on `stream`. The pool has passed [`check_pool`].
+    /// An empty space for use on `stream`. The pool must have passed [`check_pool`].
     pub(crate) fn new(pool: &Pool, stream: &Stream) -> Result<Arc<Self>> {
         let device = pool.device();
         if stream.device() != device {
@@ -70,12 +71,12 @@ impl AddressSpace {
         Ok(start)
     }
 
-    /// Fails at once if pages of `bytes` in all could not be made. One by one, they would hold all
-    /// free memory before they failed.
+    /// Fails at once if pages of `bytes` in all could not be made. Making them one by one would
+    /// take all the device's free memory before it failed.
     pub(crate) fn make_room(&self, bytes: u64, stream: &Stream) -> Result<()> {
         self.pool.make_room(bytes)?;
-        // It is tried all the same, since idle memory may come back, and a device that shares the
-        // host's memory can have more than it reports.
+        // A request that seems too large is still tried, as one page, since idle memory may come
+        // back, and a device that shares the host's memory can have more than it reports.
         if bytes >= WORTH_ASKING && bytes > self.pool.device().memory_info()?.free as u64 {
             self.create_uncharged(bytes, stream)?;
         }
@@ -129,7 +130,8 @@ impl AddressSpace {
             }
         };
         let (start, space) = (DevicePtr::new(start), self.clone());
-        // SAFETY: the caller vouches for the bytes, and `release` keeps them until the work is done.
+        // SAFETY: the caller promises that `pages` keeps the bytes mapped and that other uses are
+        // ordered. `release` keeps `pages` until the work is done.
         unsafe { Allocation::from_raw_parts(start, size, MemoryKind::Device, stream, release) }
             .with_grant(Box::new(move |peer| space.grant(peer)))
     }

@@ -2,7 +2,7 @@
 
 use gpu_core::{Error, ErrorKind, Result, fail};
 
-/// Every allocation starts at a multiple of this many bytes, as with `cudaMalloc`.
+/// The alignment of every allocation, in bytes. It is that of `cudaMalloc`.
 pub const ALIGNMENT: usize = 256;
 
 /// Rounds `size` up to a multiple of [`ALIGNMENT`].
@@ -43,7 +43,7 @@ fn cannot_align(size: usize, alignment: usize) -> Error {
     Error::new(kind, format!("cannot round {size} bytes up to a multiple of {alignment}"))
 }
 
-/// Bytes in `len` elements.
+/// The size of `len` elements in bytes, or `Overflow`.
 #[inline]
 pub(crate) fn size_of_elements<T>(len: usize) -> Result<usize> {
     const {

@@ -1,5 +1,5 @@
 //! Buffers in [cudarc](https://docs.rs/cudarc)'s launch builder and libraries, with no copy
-//! (feature `cudarc`). For the other way, see [`gpu_core::cudarc`].
+//! (feature `cudarc`). To use cudarc's slices in these crates' calls, see [`gpu_core::cudarc`].
 //!
 //! ```no_run
 //! use cudarc::driver::{CudaContext, CudaFunction, LaunchConfig, PushKernelArg};
@@ -29,9 +29,10 @@
 //! nothing keeps alive. Give cudarc one of ours instead. The same code then runs directly and under
 //! capture, and so does a `CudaBlas` that was made from that stream.
 //!
-//! Making that wrapper is unsafe, and adds a duty: the graph neither keeps nor orders a `CudaSlice`
-//! or a library's workspace that the wrapper's calls use under capture. Use our buffers there, through
-//! a [`Scope`], and keep the library's handle until the graph's last launch is done.
+//! Wrapping our stream for cudarc is unsafe, and adds a duty. If cudarc uses a `CudaSlice` or a
+//! library's workspace under capture, the graph neither keeps that memory alive nor orders its
+//! uses. Use our buffers there, through a [`Scope`], and keep the library's handle until the
+//! graph's last launch is done.
 //!
 //! ```
 //! use cudarc::driver::CudaContext;
@@ -78,21 +79,25 @@ use gpu_core::{DeviceCopy, Result, Stream, Submission};
 use crate::buffer::room_of;
 use crate::{Slice, SliceMut, UninitBuffer};
 
-/// One stream as both libraries know it.
+/// A cudarc stream paired with the same stream as a [`Stream`], so that cudarc can use our buffers
+/// on it.
+///
+/// The [module](self) has examples.
 #[derive(Clone, Debug)]
 pub struct Bridge {
     ours: Stream,
     theirs: Arc<CudaStream>,
 }
 
-/// Lends buffers to cudarc inside [`Bridge::submit`].
+/// The argument of [`Bridge::submit`]'s closure, which turns buffers into views that cudarc
+/// accepts.
 #[derive(Debug)]
 pub struct Scope<'scope, 'a> {
     bridge: &'scope Bridge,
     submission: &'scope mut Submission<'a>,
 }
 
-/// Elements that cudarc may read. It cannot leave its [`Scope`].
+/// A slice that cudarc's calls may read, from [`Scope::read`]. It cannot leave its scope.
 #[derive(Debug)]
 pub struct View<'scope, T> {
     address: u64,
@@ -101,33 +106,39 @@ pub struct View<'scope, T> {
     _elements: PhantomData<T>,
 }
 
-/// Elements that cudarc may write. It cannot leave its [`Scope`].
+/// A slice that cudarc's calls may write, from [`Scope::write`]. It cannot leave its scope.
 #[derive(Debug)]
 pub struct ViewMut<'scope, T>(View<'scope, T>);
 
 impl Bridge {
-    /// Borrows a cudarc stream. Keep the result, as the pool caches memory for each.
+    /// Makes a bridge to a cudarc stream.
+    ///
+    /// Keep it rather than make one for each call, since the pool caches free memory for each
+    /// stream.
     pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
         Ok(Self { ours: gpu_core::cudarc::borrow_stream(stream)?, theirs: stream.clone() })
     }
 
-    /// The stream, for this library's calls.
+    /// The same stream as a [`Stream`], for calls of these crates.
     pub fn stream(&self) -> &Stream {
         &self.ours
     }
 
-    /// Lends out buffers for cudarc's work on this stream, which is ordered with their other uses.
+    /// Runs `queue`, in which cudarc queues work on our buffers, and orders that work with their
+    /// other uses.
     ///
-    /// A cudarc call that is given another stream of the device blocks, before and after.
+    /// If a cudarc call is given a view and another stream of the device, the host blocks before
+    /// and after it.
     ///
     /// # Safety
-    /// cudarc does not say where these run, so they are on this stream: launches, copies between
-    /// devices, and work on a per-thread default stream. cudarc does not wait for a copy to or from
-    /// pinned host memory, so that memory stays alive and untouched until the copy is done.
+    /// Launches, copies between devices, and work on a per-thread default stream must be queued on
+    /// this bridge's stream, because cudarc does not tell the views where those run. cudarc does
+    /// not wait for a copy to or from pinned host memory, so that memory must stay alive and
+    /// untouched until the copy is done.
     ///
-    /// Under [capture](self#in-graphs), the graph holds only what the scope lends. Whatever else the
-    /// work uses, such as a cuBLAS handle, a cudarc module or a `CudaSlice`, outlives the graph's
-    /// launches, and ordering those with its other uses is up to you.
+    /// Under [capture](self#in-graphs), the graph holds only what the scope lends. Whatever else
+    /// the work uses, such as a cuBLAS handle, a cudarc module or a `CudaSlice`, must outlive the
+    /// graph's launches, and ordering those with its other uses is up to you.
     ///
     /// # Errors
     /// As for [`Stream::submit`].
@@ -140,7 +151,9 @@ impl Bridge {
 }
 
 impl<'scope, 'a> Scope<'scope, 'a> {
-    /// Lends elements for reading. They are `Pod` because cudarc's downloads check no bits.
+    /// Lends a buffer or slice to cudarc for reading.
+    ///
+    /// `T` must be `Pod`, because cudarc's downloads do not check that elements are valid.
     pub fn read<T: DeviceCopy + bytemuck::Pod>(
         &mut self,
         from: impl Into<Slice<'a, T>>,
@@ -148,7 +161,7 @@ impl<'scope, 'a> Scope<'scope, 'a> {
         self.lend(from.into(), Access::Read)
     }
 
-    /// Lends elements for writing.
+    /// Lends a buffer or slice to cudarc for writing.
     pub fn write<T: DeviceCopy + bytemuck::Pod>(
         &mut self,
         to: impl Into<SliceMut<'a, T>>,
@@ -156,9 +169,10 @@ impl<'scope, 'a> Scope<'scope, 'a> {
         self.lend(to.into().shared, Access::Write).map(ViewMut)
     }
 
-    /// Lends room for cudarc to fill, such as the result of a GEMM whose `beta` is 0. Once work that
-    /// writes all of it is queued, call [`assume_init`](UninitBuffer::assume_init).
+    /// Lends an uninitialised buffer for cudarc to fill, such as the result of a GEMM whose `beta`
+    /// is 0.
     ///
+    /// Once work that writes all of it is queued, call [`assume_init`](UninitBuffer::assume_init).
     /// Until then its elements are whatever bits the memory held before.
     pub fn write_uninit<T: DeviceCopy + bytemuck::Pod>(
         &mut self,

@@ -1,4 +1,4 @@
-//! The resource that each device's buffers come from unless told otherwise.
+//! Each device's current resource, which buffers come from unless the caller names another.
 
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,7 +17,8 @@ use crate::{Allocation, MemoryKind, Pool, Resource};
 /// The default of CUTLASS's `create_memory_pool`.
 const TRACKED_POOL_MAX_SIZE: usize = 16 << 30;
 
-struct Slot {
+/// One device's default pool, and the resources that replace it.
+struct DeviceResources {
     /// Lets the default pool's path skip `current`, which costs atomic operations to read.
     is_replaced: AtomicBool,
     default_pool: OnceLock<Pool>,
@@ -65,8 +66,8 @@ impl Choices {
     }
 }
 
-static SLOTS: [Slot; MAX_DEVICES] = [const {
-    Slot {
+static DEVICES: [DeviceResources; MAX_DEVICES] = [const {
+    DeviceResources {
         is_replaced: AtomicBool::new(false),
         default_pool: OnceLock::new(),
         current: ArcSwapOption::const_empty(),
@@ -79,7 +80,7 @@ static SLOTS: [Slot; MAX_DEVICES] = [const {
     }
 }; _];
 
-impl Slot {
+impl DeviceResources {
     /// Applies `change`. What it returns is dropped outside the lock, since that may block.
     fn change<T>(&self, change: impl FnOnce(&mut Choices) -> T) -> T {
         let mut choices = lock(&self.choices);
@@ -96,18 +97,19 @@ impl Slot {
     }
 }
 
-/// While this lives, the device's current resource asks of each request whether a capture wants it.
-/// So no allocation has to ask at other times.
-pub(crate) struct Diversion(&'static Slot);
+/// While this lives, each request to the device's current resource is first offered to a
+/// `GraphMemory`'s capture. So no allocation pays for that check at other times.
+pub(crate) struct Diversion(&'static DeviceResources);
 
-/// With no resource, it stands for the default pool.
+/// The current resource during a [`Diversion`]. It wraps the real one, or `None` for the default
+/// pool.
 struct Diverting(Option<Arc<dyn Resource>>);
 
 impl Diversion {
     pub(crate) fn begin(device: &Device) -> Result<Self> {
-        let slot = entry_of(&SLOTS, device)?;
-        slot.change(|choices| choices.diversions += 1);
-        Ok(Self(slot))
+        let resources = entry_of(&DEVICES, device)?;
+        resources.change(|choices| choices.diversions += 1);
+        Ok(Self(resources))
     }
 }
 
@@ -133,32 +135,59 @@ unsafe impl Resource for Diverting {
     }
 }
 
-/// The current resource, with no [`Diversion`].
+/// The current resource that the user chose, whether or not a [`Diversion`] wraps it.
 pub(crate) fn current_choice(device: &Device) -> Result<Choice> {
-    let chosen = lock(&entry_of(&SLOTS, device)?.choices).newest().cloned();
+    let chosen = lock(&entry_of(&DEVICES, device)?.choices).newest().cloned();
     chosen.map_or_else(|| Ok(Choice::new(0, default_pool(device)?)), Ok)
 }
 
-/// The pool that is a device's current resource until another is set. It is never dropped.
+/// The pool that a device's buffers come from until another resource is set.
+///
+/// It is made on first use, with the default settings, and is never dropped.
+///
+/// ```
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let _buffer = gpu_mem::Buffer::<u8>::zeroed(4096, &stream)?;
+/// assert_eq!(gpu_mem::default_pool(&device)?.live_bytes(), 4096);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[inline]
 pub fn default_pool(device: &Device) -> Result<&'static Pool> {
-    get_or_make(&entry_of(&SLOTS, device)?.default_pool, || Pool::new(device))
+    get_or_make(&entry_of(&DEVICES, device)?.default_pool, || Pool::new(device))
 }
 
-/// The resource that buffers on `device` come from now.
+/// The resource that new buffers on `device` come from.
+///
+/// That is the newest live [override](override_resource), or else the resource that was last
+/// [set](set_current_resource), or else the [default pool](default_pool).
 #[doc(alias = "get_current_device_resource", alias = "get_memory_pool")]
 pub fn current_resource(device: &Device) -> Result<Arc<dyn Resource>> {
-    match entry_of(&SLOTS, device)?.current.load_full() {
+    match entry_of(&DEVICES, device)?.current.load_full() {
         Some(resource) => Ok(Arc::clone(&resource)),
         None => Ok(Arc::new(default_pool(device)?.clone())),
     }
 }
 
-/// Makes buffers on `device` come from `resource`, on every thread, except under an
-/// [override](override_resource). Existing buffers still go back where they came from.
+/// Makes new buffers on `device` come from `resource`, on every thread.
+///
+/// A live [override](override_resource) still comes first. Existing buffers are freed to the
+/// resource that they came from.
+///
+/// ```
+/// use gpu_mem::{Buffer, Pool};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let pool = Pool::builder(&device).max_size(1 << 30).build()?;
+/// gpu_mem::set_current_resource(&device, pool.clone())?;
+/// let _buffer = Buffer::<u8>::zeroed(4096, &stream)?;
+/// assert_eq!(pool.live_bytes(), 4096);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[doc(alias = "set_current_device_resource", alias = "set_per_device_resource")]
 pub fn set_current_resource(device: &Device, resource: impl Resource + 'static) -> Result<()> {
-    entry_of(&SLOTS, device)?.change(|choices| {
+    entry_of(&DEVICES, device)?.change(|choices| {
         let choice = choices.number(resource);
         choices.base.replace(choice)
     });
@@ -168,11 +197,25 @@ pub fn set_current_resource(device: &Device, resource: impl Resource + 'static) 
 /// Makes buffers on `device` come from `resource`, on every thread, until the guard is dropped.
 ///
 /// The newest override that is still alive applies, so guards may be dropped in any order.
+///
+/// ```
+/// use gpu_mem::{Buffer, Pool};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let pool = Pool::new(&device)?;
+/// let guard = gpu_mem::override_resource(&device, pool.clone())?;
+/// let _inside = Buffer::<u8>::zeroed(1024, &stream)?;
+/// drop(guard);
+/// let _outside = Buffer::<u8>::zeroed(4096, &stream)?;
+/// assert_eq!(pool.live_bytes(), 1024);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 pub fn override_resource(
     device: &Device,
     resource: impl Resource + 'static,
 ) -> Result<ResourceOverride> {
-    let id = entry_of(&SLOTS, device)?.change(|choices| {
+    let id = entry_of(&DEVICES, device)?.change(|choices| {
         let choice = choices.number(resource);
         choices.overrides.push(choice);
         choices.next_id
@@ -180,7 +223,7 @@ pub fn override_resource(
     Ok(ResourceOverride { device: *device, id })
 }
 
-/// Ends an [`override_resource`] when dropped.
+/// The guard from [`override_resource`], which ends the override when it is dropped.
 #[derive(Debug)]
 #[must_use = "the previous resource is restored when this is dropped"]
 pub struct ResourceOverride {
@@ -190,15 +233,28 @@ pub struct ResourceOverride {
 
 impl Drop for ResourceOverride {
     fn drop(&mut self) {
-        if let Ok(slot) = entry_of(&SLOTS, &self.device) {
-            slot.change(|choices| choices.overrides.extract_if(.., |it| it.id == self.id).next());
+        if let Ok(resources) = entry_of(&DEVICES, &self.device) {
+            resources
+                .change(|choices| choices.overrides.extract_if(.., |it| it.id == self.id).next());
         }
     }
 }
 
-/// Makes a tracked pool, empty and of at most 16 GiB, the current resource of `device`.
+/// Makes a new pool with [`Tracking`] the current resource of `device`. It starts empty, and may
+/// grow to 16 GiB.
 ///
 /// For other sizes, see [`PoolBuilder::install_tracked`](crate::PoolBuilder::install_tracked).
+///
+/// ```
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let tracked = gpu_mem::install_tracked_pool(&device)?;
+/// let buffer = gpu_mem::Buffer::<f32>::zeroed(10, &stream)?;
+/// assert_eq!(tracked.live_bytes(), 40);
+/// drop(buffer);
+/// assert_eq!(tracked.leak_report(), None);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[doc(alias = "create_memory_pool", alias = "PoolMemoryManager")]
 pub fn install_tracked_pool(device: &Device) -> Result<Tracking<Pool>> {
     Pool::builder(device).max_size(TRACKED_POOL_MAX_SIZE).install_tracked()
@@ -213,7 +269,9 @@ impl crate::PoolBuilder {
     }
 }
 
-/// Allocates bytes from the current resource of `stream`'s device.
+/// Allocates untyped bytes from the [current resource](current_resource) of `stream`'s device.
+///
+/// [`Allocation`] has an example.
 ///
 /// # Errors
 /// `OutOfMemory`; `Overflow` if the aligned size does not fit.
@@ -222,9 +280,9 @@ impl crate::PoolBuilder {
 #[doc(alias = "device_mem_alloc")]
 pub fn allocate(bytes: usize, stream: &Stream) -> Result<Allocation> {
     let device = stream.device();
-    if let Some(slot) = SLOTS.get(device.ordinal())
-        && !slot.is_replaced.load(Ordering::Acquire)
-        && let Some(pool) = slot.default_pool.get()
+    if let Some(resources) = DEVICES.get(device.ordinal())
+        && !resources.is_replaced.load(Ordering::Acquire)
+        && let Some(pool) = resources.default_pool.get()
         && let Some(block) = pool.try_allocate(bytes, stream.slot())
     {
         return Ok(Allocation::pooled(block));
@@ -239,7 +297,7 @@ pub fn allocate(bytes: usize, stream: &Stream) -> Result<Allocation> {
 #[track_caller]
 fn allocate_elsewhere(bytes: usize, stream: &Stream, out: &mut Option<Allocation>) -> Result<()> {
     let device = stream.device();
-    *out = match &*entry_of(&SLOTS, &device)?.current.load() {
+    *out = match &*entry_of(&DEVICES, &device)?.current.load() {
         _ if bytes == 0 => None,
         Some(resource) => Some(resource.allocate(bytes, stream)?),
         None => Some(default_pool(&device)?.allocate(bytes, stream)?),

@@ -10,6 +10,8 @@ mod capi;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
 mod current;
+#[cfg(any(doc, doctest))]
+pub mod guide;
 mod lock;
 mod peers;
 mod per_device;

@@ -5,14 +5,15 @@ use std::time::Duration;
 use spin::mutex::SpinMutex;
 pub(crate) use spin::mutex::SpinMutexGuard as Guard;
 
-/// A holder that is running is done well within this many turns.
+/// A thread that holds the lock and is running releases it well within this many spins.
 const SPINS: usize = 200;
 const NAP: Duration = Duration::from_micros(20);
 
-/// A lock for short stretches with no driver call. It costs one atomic operation, and a mutex two.
+/// A spin lock for short sections that make no driver call.
 ///
-/// The second one is what a mutex pays to wake its waiters, so these wake by themselves. They must
-/// sleep and not just yield: a real-time thread never yields to an ordinary holder on its core.
+/// Locking and unlocking cost one atomic operation, whereas a mutex pays a second to wake its
+/// waiters. So waiters here wake by themselves. They must sleep and not just yield: a real-time
+/// thread never yields to an ordinary holder on its core.
 #[derive(Default)]
 pub(crate) struct ShortLock<T>(SpinMutex<T>);
 

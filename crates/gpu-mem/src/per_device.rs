@@ -23,7 +23,7 @@ pub(crate) fn entry_of<'a, T>(table: &'a [T; MAX_DEVICES], device: &Device) -> R
 pub struct PerDevice<T>([OnceLock<T>; MAX_DEVICES]);
 
 impl<T> PerDevice<T> {
-    /// With no state yet.
+    /// A table with no state for any device yet.
     #[allow(clippy::new_without_default)]
     pub const fn new() -> Self {
         Self([const { OnceLock::new() }; _])
@@ -40,7 +40,7 @@ impl<T> PerDevice<T> {
         self.0.iter().filter_map(OnceLock::get)
     }
 
-    /// The state of `device`.
+    /// The state of `device`, which `make` builds on first use.
     #[inline]
     pub fn get_or_make(&self, device: &Device, make: impl FnOnce() -> Result<T>) -> Result<&T> {
         get_or_make(entry_of(&self.0, device)?, make)

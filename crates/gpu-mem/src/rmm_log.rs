@@ -10,7 +10,7 @@ pub(crate) const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream";
 const MAX_LOG_SIZE: u64 = 4 << 30;
 /// How far down the header may be, below a title or other output.
 const MAX_LINES_BEFORE_HEADER: usize = 100;
-/// How packed files begin.
+/// The first bytes of each kind of compressed file.
 const PACKERS: [(&[u8], &str); 5] = [
     (b"\x1f\x8b", "gzip"),
     (b"\xfd7zXZ\0", "xz"),
@@ -19,15 +19,15 @@ const PACKERS: [(&[u8], &str); 5] = [
     (b"PK\x03\x04", "zip"),
 ];
 
-/// What a line of a log records.
+/// The event that a line of a log records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Action {
-    /// `allocate`.
+    /// A successful allocation, written `allocate`.
     Allocate,
-    /// `free`.
+    /// A free, written `free`.
     Free,
-    /// `allocate failure`.
+    /// An allocation that failed, written `allocate failure`.
     AllocateFailure,
 }
 
@@ -47,11 +47,11 @@ impl Action {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Record {
-    /// Its line in the file, from 1.
+    /// The number of its line in the file, counted from 1.
     pub line: usize,
     /// What happened.
     pub action: Action,
-    /// The address, or 0.
+    /// The block's address, or 0 for a failed allocation.
     pub ptr: u64,
     /// The bytes that were asked for.
     pub size: usize,

@@ -13,22 +13,34 @@ use owner::{Custom, Notice, Owner, Watched};
 
 use crate::pool::{Lease, PooledBlock};
 
-/// Where memory lies.
+/// The kind of memory that a resource gives: device, managed or pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MemoryKind {
-    /// On one device.
+    /// Memory of one device.
     Device,
-    /// Wherever it was last used: the driver migrates it.
+    /// Managed memory, which the driver migrates to whichever processor uses it.
     Managed,
-    /// In page-locked host memory, which every device can reach.
+    /// Page-locked host memory, which every device can reach.
     Pinned,
 }
 
-/// Uninitialised bytes from a [`Resource`](crate::Resource), given back on drop.
+/// Owned, untyped bytes from a [`Resource`](crate::Resource), which are freed on drop.
 ///
-/// It may be used on any stream and dropped at any time: it is not reused before all work that
-/// was given it is done.
+/// They start uninitialised, and suit a kernel's workspace. For elements that you copy or read
+/// back, use a [`Buffer`](crate::Buffer). An allocation may be used on any stream and dropped at
+/// any time: its memory is not reused before all work that was given it is done.
+///
+/// ```
+/// use gpu_mem::{ALIGNMENT, MemoryKind};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let workspace = gpu_mem::allocate(1000, &stream)?;
+/// assert_eq!((workspace.size_in_bytes(), workspace.kind()), (1000, MemoryKind::Device));
+/// assert_eq!(workspace.ptr().address() % ALIGNMENT as u64, 0);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[doc(alias = "device_buffer", alias = "DevicePtrWrapper")]
 pub struct Allocation {
     address: u64,
@@ -38,6 +50,8 @@ pub struct Allocation {
 }
 
 /// The work that may still be using memory whose [`Allocation`] has been dropped.
+///
+/// The `release` function of [`Allocation::from_raw_parts`] receives it.
 #[derive(Debug)]
 pub struct PendingWork {
     pub(crate) home: Timeline,
@@ -45,35 +59,53 @@ pub struct PendingWork {
 }
 
 impl PendingWork {
-    /// Blocks until it is done.
+    /// Blocks until the work is done.
     pub fn synchronize(&self) -> Result<()> {
         self.fences().try_for_each(|fence| fence.synchronize())
     }
 
-    /// Makes what is queued on `stream` from now on wait for it. Does not block.
+    /// Makes everything that is queued on `stream` from now on wait for the work. Does not block.
     pub fn order_before(&self, stream: &Stream) -> Result<()> {
         stream.submit(|submission| self.fences().try_for_each(|fence| submission.wait(&fence)))
     }
 }
 
 impl Allocation {
-    /// No bytes. It makes no driver call, now or later.
+    /// An allocation of no bytes, which makes no driver call, now or on drop.
     #[inline]
     pub fn empty(device: &Device) -> Self {
         Self::new(0, 0, Owner::Nobody(*device))
     }
 
-    /// Takes charge of memory, for a [`Resource`](crate::Resource) of your own.
+    /// Wraps memory that you allocated yourself, for a [`Resource`](crate::Resource) of your own.
     ///
     /// `release` runs once the allocation is dropped and no graph holds it, on any thread. It must
     /// let the [`PendingWork`] finish before the memory is freed or reused.
     ///
+    /// ```
+    /// use gpu_mem::{Allocation, MemoryKind, PendingWork};
+    ///
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// # let theirs = gpu_mem::allocate(1024, &stream)?;
+    /// // `theirs` is 1,024 bytes from another allocator, which frees them on drop.
+    /// let ptr = theirs.ptr();
+    /// let release = move |pending: PendingWork| match pending.synchronize() {
+    ///     Ok(()) => drop(theirs),
+    ///     Err(_) => std::mem::forget(theirs), // Work may still be using it.
+    /// };
+    /// // SAFETY: nothing else uses the bytes, and only `release` frees them.
+    /// let ours =
+    ///     unsafe { Allocation::from_raw_parts(ptr, 1024, MemoryKind::Device, &stream, release) };
+    /// assert_eq!((ours.ptr(), ours.device()), (ptr, device));
+    /// # Ok::<(), gpu_mem::Error>(())
+    /// ```
+    ///
     /// # Safety
-    /// If a resource gives it out, `ptr` is aligned to [`ALIGNMENT`](crate::ALIGNMENT).
-    /// It names `size` bytes of that `kind`
-    /// on `stream`'s device, which its enabled peers can reach. Work queued on `stream` from now on
-    /// may use them, nothing else does, and they stay valid until `release` has run and its pending
-    /// work is done.
+    /// - `ptr` points to `size` bytes of that `kind` on `stream`'s device, which its enabled peers
+    ///   can reach. If a resource gives them out, it is aligned to [`ALIGNMENT`](crate::ALIGNMENT).
+    /// - Work queued on `stream` from now on may use the bytes, and nothing else does.
+    /// - They stay valid until `release` has run and its pending work is done.
     pub unsafe fn from_raw_parts(
         ptr: DevicePtr,
         size: usize,
@@ -103,7 +135,9 @@ impl Allocation {
         Self { address, size, tracker: Tracker::new(), owner }
     }
 
-    /// Calls `notify` just before the memory goes back, for an adaptor's bookkeeping.
+    /// Adds a callback that runs just before the memory is freed, for an adaptor's bookkeeping.
+    ///
+    /// [`Resource`](crate::Resource) has an example.
     #[must_use]
     pub fn on_free(mut self, notify: impl FnOnce() + Send + Sync + 'static) -> Self {
         let owner = self.take_owner();
@@ -112,7 +146,7 @@ impl Allocation {
         self
     }
 
-    /// Shows only `size` bytes from `offset`. All of it is still freed.
+    /// Shrinks it to `size` bytes from `offset`. The whole block is still freed on drop.
     pub(crate) fn narrow(&mut self, offset: usize, size: usize) -> Result<()> {
         if offset.checked_add(size).is_none_or(|end| end > self.size) {
             fail!(
@@ -127,7 +161,7 @@ impl Allocation {
     }
 
     /// For memory from `from_raw_parts` that can grow in place to `capacity` bytes. A graph that is
-    /// given all of it claims that many.
+    /// given the whole allocation claims that many bytes.
     pub(crate) fn with_capacity(mut self, capacity: usize) -> Self {
         if let Owner::Custom(custom) = &mut self.owner {
             custom.capacity = capacity;
@@ -143,7 +177,7 @@ impl Allocation {
         self
     }
 
-    /// The pool's block that it is, if it is one.
+    /// Its block in a pool, if it came from one.
     pub(crate) fn lease(&self) -> Option<&Lease> {
         self.owner.lease()
     }
@@ -154,13 +188,16 @@ impl Allocation {
         self.size = size;
     }
 
-    /// Its address, with no ordering. To use it, see [`Stream::submit`].
+    /// The address of the first byte.
+    ///
+    /// Work that is given this address is not ordered with other uses of the memory. Inside
+    /// [`Stream::submit`] you get one whose use is.
     #[inline]
     pub fn ptr(&self) -> DevicePtr {
         DevicePtr::new(self.address)
     }
 
-    /// The size that was asked for.
+    /// The size that was asked for, in bytes.
     #[inline]
     pub fn size_in_bytes(&self) -> usize {
         self.size
@@ -172,7 +209,7 @@ impl Allocation {
         self.owner.place().1
     }
 
-    /// Where it lies.
+    /// Whether it is device, managed or pinned memory.
     #[inline]
     pub fn kind(&self) -> MemoryKind {
         self.owner.place().0
@@ -207,7 +244,7 @@ impl Allocation {
         }
     }
 
-    /// The stream in whose order it goes back.
+    /// Its home: the stream that it was allocated on, and is freed on.
     pub(crate) fn home(&self) -> Option<Timeline> {
         self.owner.home()
     }
@@ -228,12 +265,12 @@ impl fmt::Debug for Allocation {
     }
 }
 
-/// The parts of [`PendingWork`].
+/// What the upper layers may ask of [`PendingWork`].
 pub trait PendingWorkExt: Sized {
-    /// Whether some of it is not in the order of the memory's own stream.
+    /// Whether some of the work is on a stream other than the memory's home.
     fn is_elsewhere(&self) -> bool;
 
-    /// The ends of all of it.
+    /// The fences that together mark the end of the work.
     fn fences(&self) -> impl Iterator<Item = Fence>;
 }
 

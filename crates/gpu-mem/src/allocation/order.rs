@@ -13,10 +13,11 @@ use crate::per_device::PerDevice;
 impl Allocation {
     #[inline]
     fn is_pooled_on(&self, stream: &Stream) -> bool {
-        matches!(&self.owner, Owner::Pool(lease) if lease.slot() == stream.slot())
+        matches!(&self.owner, Owner::Pool(lease) if lease.home_index() == stream.slot())
     }
 
-    /// Readies a use of memory that is not pooled on the stream's device, and gives its bytes.
+    /// Prepares a use of memory that is not a pool's block on the stream's device, and returns the
+    /// range to claim.
     #[inline(never)]
     fn claim_of_other_memory(
         &self,
@@ -34,7 +35,7 @@ impl Allocation {
         Ok(range)
     }
 
-    /// Its home, as long as the tracker has to be told of that.
+    /// Its home stream while the tracker is empty, since the tracker learns it with the first use.
     fn unknown_home(&self) -> Option<Timeline> {
         self.tracker.is_empty().then(|| self.owner.home()).flatten()
     }
@@ -76,7 +77,7 @@ unsafe impl DeviceMemory for Allocation {
     }
 }
 
-// SAFETY: as above.
+// SAFETY: the tracker orders each declared write, and the memory is freed only through it.
 unsafe impl DeviceMemoryMut for Allocation {
     fn declare_write<'a>(&'a mut self, submission: &mut Submission<'a>) -> Result<DevicePtr> {
         self.declare(submission, 0..self.size, Access::Write)
@@ -88,7 +89,7 @@ pub trait AllocationExt: Sized {
     /// The record of its uses.
     fn tracker(&self) -> &Tracker;
 
-    /// For memory that peer access between contexts does not cover.
+    /// Sets how a peer device is given access, for memory that ordinary peer access does not cover.
     #[must_use]
     fn with_grant(self, grant: Grant) -> Self;
 
@@ -100,7 +101,8 @@ pub trait AllocationExt: Sized {
         access: Access,
     ) -> Result<DevicePtr>;
 
-    /// Lets every device that can reach it do so, for another library that may turn peer access on.
+    /// Gives every peer device access, since another library may turn peer access on without
+    /// telling us.
     fn open_to_peers(&self);
 
     /// Whether all of its uses are known to be in `stream`'s order.
@@ -142,7 +144,7 @@ impl AllocationExt for Allocation {
         let start = DevicePtr::new(self.address + range.start as u64);
         let stream = submission.stream();
         let range = match &self.owner {
-            Owner::Pool(lease) if lease.slot() == stream.slot() => {
+            Owner::Pool(lease) if lease.home_index() == stream.slot() => {
                 if !range.is_empty()
                     && submission.declare_at_home(&self.tracker, range.clone(), access)
                 {

@@ -6,7 +6,7 @@ use gpu_core::{Device, Result};
 use super::{MemoryKind, PendingWork};
 use crate::pool::Lease;
 
-/// Whom the memory goes back to. Dropping one gives it back, in the order of its home stream.
+/// What frees an allocation's memory. Dropping it does so, in the order of the home stream.
 pub(super) enum Owner {
     Pool(Lease),
     Nobody(Device),
@@ -25,12 +25,13 @@ pub(super) struct Custom {
     pub on_drop: Option<OnDrop>,
 }
 
-/// Hears that the allocation is dropped, while a graph may still hold its memory.
+/// Is called when the allocation is dropped, even if a graph still holds its memory.
 pub(super) type OnDrop = Box<dyn FnOnce(&Tracker) + Send + Sync>;
 
 /// Lets another device reach the memory.
 pub(super) type Grant = Box<dyn Fn(&Device) -> Result<()> + Send + Sync>;
 
+/// An owner with an `on_free` callback.
 pub(super) struct Watched {
     // First, so that it runs before the address can be handed out again.
     pub _notice: Notice,
@@ -40,7 +41,7 @@ pub(super) struct Watched {
 pub(super) struct Notice(pub Option<Box<dyn FnOnce() + Send + Sync>>);
 
 impl Owner {
-    /// Where the memory lies. It is a loop, since a recursive function is not inlined.
+    /// The memory's kind and device. It is a loop, since a recursive function is not inlined.
     #[inline]
     pub(super) fn place(&self) -> (MemoryKind, Device) {
         let mut owner = self;

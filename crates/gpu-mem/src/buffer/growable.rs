@@ -18,10 +18,12 @@ const MAX_CAPACITY: usize = 1 << 40;
 const PAGE_FRACTION: u64 = 32;
 const LARGEST_PAGE: u64 = 32 << 20;
 
-/// Elements on a device that grow and shrink with no copy and no move, as for a KV cache.
+/// A device buffer that grows and shrinks without copying or changing its address, as a KV cache
+/// needs.
 ///
 /// It reserves addresses for its capacity, and maps pages there as it grows. Only those pages take
-/// memory, and they count as its pool's live bytes. It goes wherever a [`Buffer`] goes.
+/// memory, and they count as its pool's live bytes. Kernels and copies take it as they take a
+/// [`Buffer`].
 ///
 /// ```
 /// # use gpu_mem::{GrowableBuffer, Pool, gpu_core::Device};
@@ -37,15 +39,18 @@ const LARGEST_PAGE: u64 = 32 << 20;
 /// ```
 ///
 /// # Graphs
-/// A graph that is given all of its elements claims its whole capacity. So a captured kernel that
-/// reads the length from device memory may use elements that are added later, and is ordered with
-/// other work on them. A captured fill or copy keeps the length that it was captured with.
+/// A graph that is given the whole buffer, and not a part of it, counts as using its whole
+/// capacity. So a captured kernel that reads the length from device memory may use elements that
+/// are added later, and is ordered with other work on them. A captured fill or copy keeps the
+/// length that it was captured with.
 ///
 /// # Blocking
 /// Dropping it, or the last graph that uses it, blocks until the work on it is done.
+/// [`resize`](Self::resize) may block when it maps or unmaps a page.
 #[doc(alias = "expandable", alias = "vector")]
 pub struct GrowableBuffer<T> {
-    /// Its size is that of the elements, and it shares `pages`.
+    /// Covers the present elements only, and keeps `pages` alive for a graph that outlives the
+    /// buffer.
     allocation: Allocation,
     pages: Arc<Mutex<Pages>>,
     capacity: usize,
@@ -62,9 +67,11 @@ struct Pages {
 }
 
 impl<T: DeviceCopy> GrowableBuffer<T> {
-    /// An empty buffer that can grow to `capacity` elements, within the maximum size of `pool`.
+    /// Reserves addresses for `capacity` elements, and returns an empty buffer that takes no memory
+    /// yet.
     ///
-    /// Its pages come from the driver, also if the pool has an upstream resource.
+    /// The pages that it maps later count toward `pool`'s size and its maximum. They come from the
+    /// driver, even if the pool has an upstream resource.
     ///
     /// # Errors
     /// `Unsupported` if the device has no [virtual memory](gpu_core::Capability::VirtualMemory).
@@ -79,28 +86,30 @@ impl<T: DeviceCopy> GrowableBuffer<T> {
         let start = space.reserve((bytes.max(1) as u64).next_multiple_of(space.granularity))?;
         let pages = Pages { space: space.clone(), start, mapped: Vec::new(), bytes: 0 };
         let pages = Arc::new(Mutex::new(pages));
-        // SAFETY: the addresses are new, and `resize` maps those that it makes part of it.
+        // SAFETY: the addresses are new, and `resize` maps their pages before the allocation covers
+        // them.
         let allocation = unsafe { space.allocation(start, 0, pages.clone(), stream) };
         let allocation = allocation.with_capacity(bytes);
         Ok(Self { allocation, pages, capacity, _elements: PhantomData })
     }
 
-    /// The most elements that it can have.
+    /// The largest length that it can be resized to.
     pub fn capacity(&self) -> usize {
         self.capacity
     }
 
-    /// Its elements, for reading.
+    /// Borrows all the present elements.
     #[inline]
     pub fn as_slice(&self) -> Slice<'_, T> {
         Slice::whole(&self.allocation)
     }
 
-    /// Changes its length, keeping its elements and its address, and giving new elements `value`.
+    /// Changes the length in place, and sets any new elements to `value`.
     ///
-    /// Mapping a page may block. Shrinking gives back the pages past the new end, and first blocks
-    /// until the work on them is done. It keeps those that a graph may use, until a call after that
-    /// graph is dropped.
+    /// Growing past the last mapped page maps more, which may block: the driver's mapping calls are
+    /// synchronous. Shrinking gives back the pages past the new end, and first blocks until the
+    /// work on them is done. Pages that a live graph may use stay mapped, until a `resize` that
+    /// does not grow the buffer is called after that graph's drop.
     ///
     /// # Errors
     /// `OutOfBounds` past its capacity; `OutOfMemory`; `Capturing` if `stream` is being captured.
@@ -130,8 +139,9 @@ impl<T: DeviceCopy> GrowableBuffer<T> {
         filled
     }
 
-    /// The same elements at a fixed length, with no copy, for what takes a `Buffer` by value.
-    /// Dropping that [blocks](Self#blocking) too.
+    /// Turns it into a [`Buffer`] of its present length, with no copy.
+    ///
+    /// Dropping that buffer [blocks](Self#blocking) too.
     pub fn into_buffer(self) -> Buffer<T> {
         Buffer::initialized(self.allocation)
     }

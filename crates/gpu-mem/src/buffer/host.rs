@@ -11,13 +11,15 @@ use gpu_core::{Device, DeviceCopy, Result};
 use super::methods::{readable, writable};
 use crate::{Allocation, PinnedBuffer, Slice};
 
-/// Elements in page-locked host memory whose uses are kept in order, as a [`Buffer`](crate::Buffer)'s
-/// are. It is how a graph takes its input from the host and gives its output back.
+/// A buffer in pinned host memory that a captured graph can copy to and from.
 ///
-/// It is a kernel argument and an end of a copy, as a `Buffer` is, and copies between it and a device
-/// do not block. The host reaches the elements only inside [`read`](Self::read) and
-/// [`write`](Self::write). For a copy that is not captured, a [`PinnedBuffer`] does as well, and
-/// dereferences to a slice.
+/// It is how a graph takes its input from the host and gives its output back. Its uses are ordered
+/// between streams as a [`Buffer`](crate::Buffer)'s are.
+///
+/// It can be a kernel argument, or the source or target of `copy_from`, and those copies do not
+/// block. The host reaches the elements only inside [`read`](Self::read) and
+/// [`write`](Self::write). Outside graphs a [`PinnedBuffer`] is simpler, as it dereferences to a
+/// slice.
 ///
 /// ```
 /// # use gpu_mem::{Buffer, HostBuffer, gpu_core::Device};
@@ -42,7 +44,8 @@ pub struct HostBuffer<T> {
 }
 
 impl<T: DeviceCopy> HostBuffer<T> {
-    /// `len` zeros, from `device`'s [pinned pool](crate::Pool::pinned). Every device can use them.
+    /// Allocates `len` zeros from `device`'s [pinned pool](crate::Pool::pinned). Every device can
+    /// use them.
     ///
     /// # Errors
     /// `OutOfMemory` if no more can be pinned; `Overflow`.
@@ -53,7 +56,7 @@ impl<T: DeviceCopy> HostBuffer<T> {
         PinnedBuffer::zeroed(len, device).map(Self::from)
     }
 
-    /// Its elements, for device work that reads them.
+    /// Borrows all the elements, as the source of a copy or an argument of a kernel.
     #[inline]
     pub fn as_slice(&self) -> Slice<'_, T> {
         Slice::whole(&self.allocation)
@@ -65,7 +68,7 @@ impl<T: DeviceCopy> HostBuffer<T> {
     /// From inside `look`, such a launch always fails.
     ///
     /// # Errors
-    /// `InvalidData` if the bits of an element are not a `T`, as with a `bool` of 2.
+    /// `InvalidData` if an element is not a valid `T`, such as a `bool` of 2.
     pub fn read<R>(&self, look: impl FnOnce(&[T]) -> R) -> Result<R> {
         self.allocation.with_host_access(Access::Read, || {
             // SAFETY: the elements are valid, and no work writes them until this returns.

@@ -1,8 +1,10 @@
 //! The methods that buffers, arrays and slices share, written once over their `as_slice`.
 //!
-//! They are inherent, not a trait's, so that users need no import and find them on each type's page.
+//! They are inherent, not a trait's, so that users need no import and find them on each type's
+//! page. Their examples are on the types and in the guides, since one here would be compiled for
+//! each type.
 
-/// For a type with `as_slice`, whose slices last for `$life`.
+/// Adds the methods that read elements, to a type whose `as_slice` lasts for `$life`.
 macro_rules! readable {
     ([$($generics:tt)*] $type:ty, $life:lifetime) => {
         $crate::buffer::methods::readable!(@flat [$($generics)*] $type, $life);
@@ -11,7 +13,8 @@ macro_rules! readable {
             /// Copies the elements into a new `Vec`. Blocks until that is done.
             ///
             /// # Errors
-            /// `InvalidData` if the bits of one are not a `T`, as with a `bool` of 2.
+            /// `InvalidData` if an element is not a valid `T`, such as a `bool` of 2; `Capturing`
+            /// under capture.
             #[doc(alias = "copy_to_host_vec", alias = "asnumpy")]
             pub fn to_host(&self, stream: &gpu_core::Stream) -> $crate::Result<Vec<T>> {
                 $crate::transfer::to_vec(self.as_slice(), stream)
@@ -22,10 +25,10 @@ macro_rules! readable {
         $crate::buffer::methods::memory!([$($generics)*] $type);
 
         impl<$($generics)*> $type {
-            /// The elements in `range`, counted in C order.
+            /// Borrows the elements in `range`. An array's are counted in C order.
             ///
             /// # Errors
-            /// `OutOfBounds` past its end.
+            /// `OutOfBounds` if that is past the last element.
             pub fn slice(
                 &self,
                 range: impl std::ops::RangeBounds<usize>,
@@ -33,10 +36,10 @@ macro_rules! readable {
                 self.as_slice().part(range)
             }
 
-            /// The elements before `middle`, and those from it on.
+            /// Borrows the elements as two slices: those before `middle`, and the rest.
             ///
             /// # Errors
-            /// `OutOfBounds` past its end.
+            /// `OutOfBounds` if that is past the last element.
             pub fn split_at(
                 &self,
                 middle: usize,
@@ -44,11 +47,10 @@ macro_rules! readable {
                 self.as_slice().halves(middle)
             }
 
-            /// The same bytes as elements of type `U`, for which any bits must be valid.
+            /// Borrows the same bytes as elements of type `U`, with no copy or conversion.
             ///
             /// # Errors
-            /// `InvalidInput` unless they start at an address that is aligned for `U`, and are a
-            /// whole number of `U`s.
+            /// `InvalidInput` unless the bytes are aligned for `U`, and a whole number of `U`s.
             #[doc(alias = "transmute", alias = "view")]
             pub fn cast<U: gpu_core::DeviceCopy + bytemuck::Pod>(
                 &self,
@@ -56,7 +58,7 @@ macro_rules! readable {
                 self.as_slice().reinterpret()
             }
 
-            /// Copies the elements into `host`, which has as many. Blocks until that is done.
+            /// Copies the elements into a host slice of the same length. Blocks until that is done.
             ///
             /// # Errors
             /// `InvalidInput` if the lengths differ; `Capturing` under capture.
@@ -64,7 +66,10 @@ macro_rules! readable {
                 $crate::transfer::to_slice(self.as_slice(), host, stream)
             }
 
-            /// Starts copying the elements into `host`, which has as many. Does not block.
+            /// Queues a copy into a pinned buffer of the same length. Does not block.
+            ///
+            /// The [`Transfer`](crate::Transfer) owns `host` until the copy is done.
+            /// [`PinnedBuffer`](crate::PinnedBuffer) has an example.
             ///
             /// # Errors
             /// `InvalidInput` if the lengths differ; `Capturing` under capture.
@@ -76,11 +81,12 @@ macro_rules! readable {
                 self.copy_to_pinned_range(host, .., stream)
             }
 
-            /// As [`copy_to_pinned`](Self::copy_to_pinned), into `range` of `host`. Its other
-            /// elements stay as they are.
+            /// Queues a copy into `range` of a pinned buffer, whose other elements stay as they
+            /// are. Does not block.
             ///
             /// # Errors
-            /// Also `OutOfBounds` past the end of `host`.
+            /// `OutOfBounds` if `range` passes the end of `host`; `InvalidInput` if the lengths
+            /// differ; `Capturing` under capture.
             pub fn copy_to_pinned_range(
                 &self,
                 host: $crate::PinnedBuffer<T>,
@@ -90,8 +96,10 @@ macro_rules! readable {
                 $crate::Transfer::start(self.as_slice(), gpu_core::internal::order::Access::Read, host, range, stream)
             }
 
-            /// Copies the elements into a new buffer on `stream`'s device, which may be another.
-            /// Blocks only if the current resource does.
+            /// Queues a copy of the elements into a new buffer on `stream`'s device.
+            ///
+            /// They may be on another device. It blocks only if the allocation from the [current
+            /// resource](crate::current_resource) does.
             #[track_caller]
             pub fn to_buffer(&self, stream: &gpu_core::Stream) -> $crate::Result<$crate::Buffer<T>> {
                 $crate::UninitBuffer::to_write_now(self.len(), stream)?.copy_from(self.as_slice(), stream)
@@ -106,11 +114,11 @@ macro_rules! readable {
     };
 }
 
-/// What needs no initialised elements.
+/// Adds the methods and traits that need no initialised elements.
 macro_rules! memory {
     ([$($generics:tt)*] $type:ty) => {
         impl<$($generics)*> $type {
-            /// How many elements it has.
+            /// The number of elements.
             #[inline]
             pub fn len(&self) -> usize {
                 self.as_slice().count()
@@ -121,17 +129,20 @@ macro_rules! memory {
                 self.len() == 0
             }
 
-            /// The size of its elements together.
+            /// The size of all the elements, in bytes.
             pub fn size_in_bytes(&self) -> usize {
                 self.len() * size_of::<T>()
             }
 
-            /// The device that it was allocated for.
+            /// The device that the memory was allocated for.
             pub fn device(&self) -> gpu_core::Device {
                 self.as_slice().allocation.device()
             }
 
-            /// Its address, with no ordering. To use it, see [`Stream::submit`](gpu_core::Stream::submit).
+            /// The address of the first element.
+            ///
+            /// Work that is given this address is not ordered with other uses of the memory. Inside
+            /// [`Stream::submit`](gpu_core::Stream::submit) you get one whose use is.
             #[inline]
             pub fn ptr(&self) -> gpu_core::DevicePtr {
                 let slice = self.as_slice();
@@ -187,21 +198,21 @@ macro_rules! memory {
     };
 }
 
-/// For a readable type that has its elements to itself.
+/// Adds the methods that write elements, to a readable type with exclusive access to them.
 macro_rules! writable {
     ([$($generics:tt)*] $type:ty) => {
         $crate::buffer::methods::memory!(mut [$($generics)*] $type);
 
         impl<$($generics)*> $type {
-            /// Its elements, for writing.
+            /// Borrows all the elements for writing.
             pub fn as_slice_mut(&mut self) -> $crate::SliceMut<'_, T> {
                 $crate::SliceMut::exclusive(self.as_slice())
             }
 
-            /// The elements in `range`, counted in C order, for writing.
+            /// Borrows the elements in `range` for writing. An array's are counted in C order.
             ///
             /// # Errors
-            /// `OutOfBounds` past its end.
+            /// `OutOfBounds` if that is past the last element.
             pub fn slice_mut(
                 &mut self,
                 range: impl std::ops::RangeBounds<usize>,
@@ -209,10 +220,10 @@ macro_rules! writable {
                 self.as_slice().part(range).map($crate::SliceMut::exclusive)
             }
 
-            /// The elements before `middle`, and those from it on, for writing.
+            /// Borrows the elements as two writable slices: those before `middle`, and the rest.
             ///
             /// # Errors
-            /// `OutOfBounds` past its end.
+            /// `OutOfBounds` if that is past the last element.
             pub fn split_at_mut(
                 &mut self,
                 middle: usize,
@@ -221,7 +232,7 @@ macro_rules! writable {
                 Ok(($crate::SliceMut::exclusive(low), $crate::SliceMut::exclusive(high)))
             }
 
-            /// As [`cast`](Self::cast), for writing. So any bits must be valid for `T` too.
+            /// Borrows the same bytes for writing as elements of type `U`, with no copy.
             ///
             /// # Errors
             /// As for [`cast`](Self::cast).
@@ -234,14 +245,15 @@ macro_rules! writable {
                 self.as_slice().reinterpret().map($crate::SliceMut::exclusive)
             }
 
-            /// Sets every element to `value`. Does not block.
+            /// Queues a fill that sets every element to `value`. Does not block.
             #[doc(alias = "memset")]
             pub fn fill(&mut self, value: T, stream: &gpu_core::Stream) -> $crate::Result<()> {
                 $crate::transfer::fill(self.as_slice_mut(), value, stream)
             }
 
-            /// Copies as many elements from `source`, which may be on another device.
-            /// Does not block.
+            /// Queues a copy from a buffer or slice of the same length. Does not block.
+            ///
+            /// `source` may be on another device.
             ///
             /// # Errors
             /// `InvalidInput` if the lengths differ or the two overlap.
@@ -253,7 +265,7 @@ macro_rules! writable {
                 $crate::transfer::copy(self.as_slice_mut(), source.into(), stream)
             }
 
-            /// Copies as many elements from `host`, in C order. Blocks until that is done.
+            /// Uploads host data of the same length, in C order. Blocks until that is done.
             ///
             /// # Errors
             /// `InvalidInput` if the lengths differ; `Capturing` under capture.
@@ -265,7 +277,7 @@ macro_rules! writable {
                 $crate::transfer::from_host(self.as_slice_mut(), host, stream)
             }
 
-            /// Queues an upload of as many elements from `host`, and does not wait for the stream.
+            /// Queues an upload of host data of the same length, without waiting for the stream.
             ///
             /// # Errors
             /// As for [`UninitBuffer::copy_from_host_nonblocking`](crate::UninitBuffer::copy_from_host_nonblocking),
@@ -278,7 +290,7 @@ macro_rules! writable {
                 $crate::transfer::from_host_nonblocking(self.as_slice_mut(), host, stream)
             }
 
-            /// Reads its bytes from `file`, from byte `offset` on. Blocks until that is done.
+            /// Fills it with the bytes of `file` that start at `offset`. Blocks until that is done.
             ///
             /// # Errors
             /// As for [`UninitBuffer::copy_from_file`](crate::UninitBuffer::copy_from_file). If a
@@ -295,7 +307,10 @@ macro_rules! writable {
                 $crate::transfer::from_file(self.as_slice_mut(), file, offset, stream)
             }
 
-            /// Starts copying as many elements from `host`. Does not block.
+            /// Queues a copy from a pinned buffer of the same length. Does not block.
+            ///
+            /// The [`Transfer`](crate::Transfer) owns `host` until the copy is done.
+            /// [`PinnedBuffer`](crate::PinnedBuffer) has an example.
             ///
             /// # Errors
             /// `InvalidInput` if the lengths differ; `Capturing` under capture.
@@ -307,10 +322,11 @@ macro_rules! writable {
                 self.copy_from_pinned_range(host, .., stream)
             }
 
-            /// As [`copy_from_pinned`](Self::copy_from_pinned), from `range` of `host`.
+            /// Queues a copy from `range` of a pinned buffer. Does not block.
             ///
             /// # Errors
-            /// Also `OutOfBounds` past the end of `host`.
+            /// `OutOfBounds` if `range` passes the end of `host`; `InvalidInput` if the lengths
+            /// differ; `Capturing` under capture.
             pub fn copy_from_pinned_range(
                 &mut self,
                 host: $crate::PinnedBuffer<T>,

@@ -10,13 +10,31 @@ use crate::allocation::AllocationExt;
 use crate::buffer::initialize;
 use crate::{Allocation, Resource, Slice, UninitBuffer};
 
-/// Elements on a device: its `Box<[T]>`.
+/// An owned run of initialised elements in device memory, like a `Box<[T]>` on the host.
 ///
-/// Use it on any stream, and drop it at any time and on any thread. Each use waits, on the device,
-/// for conflicting earlier ones, and the memory is not reused before they are all done.
+/// You may use it on any stream, and drop it at any time and on any thread. Each use waits, on the
+/// device, for the earlier uses that conflict with it, and the memory is not reused before they are
+/// all done. A kernel takes it as `&buffer` or `&mut buffer`.
 ///
-/// Its constructors use the device's current resource; [`UninitBuffer::new_in`] takes another.
-/// Dropping it blocks only if that resource does, as [`Plain`](crate::resource::Plain).
+/// ```
+/// use gpu_mem::Buffer;
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// let (first, second) = (device.new_stream()?, device.new_stream()?);
+/// let ones = Buffer::filled(2, 1u32, &first)?;
+/// let mut padded = Buffer::<u32>::zeroed(4, &second)?;
+///
+/// // The copy waits for the fill on the other stream, with no event in your code.
+/// padded.slice_mut(1..3)?.copy_from(&ones, &second)?;
+/// drop(ones); // The copy may not have run yet.
+/// assert_eq!(padded.to_host(&first)?, [0, 1, 1, 0]);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
+///
+/// Its constructors allocate from the device's [current resource](crate::current_resource), and
+/// [`UninitBuffer::new_in`] from any other. [`to_device`](crate::to_device) makes one from host
+/// data. Dropping it blocks only if freeing does in that resource, as in
+/// [`Plain`](crate::resource::Plain).
 #[doc(alias = "DeviceBuffer")]
 pub struct Buffer<T> {
     allocation: Allocation,
@@ -24,10 +42,10 @@ pub struct Buffer<T> {
 }
 
 impl<T: DeviceCopy> Buffer<T> {
-    /// `len` zeros. Blocks only if its resource does.
+    /// Allocates a buffer of `len` zeros. Blocks only if the allocation does.
     ///
     /// # Errors
-    /// `OutOfMemory`; `Overflow` if its size is no `usize`.
+    /// `OutOfMemory`; `Overflow` if the size in bytes does not fit a `usize`.
     #[track_caller]
     pub fn zeroed(len: usize, stream: &Stream) -> Result<Self>
     where
@@ -36,10 +54,10 @@ impl<T: DeviceCopy> Buffer<T> {
         Self::filled(len, T::zeroed(), stream)
     }
 
-    /// `len` copies of `value`. Blocks only if its resource does.
+    /// Allocates a buffer of `len` copies of `value`. Blocks only if the allocation does.
     ///
     /// # Errors
-    /// `OutOfMemory`; `Overflow` if its size is no `usize`.
+    /// `OutOfMemory`; `Overflow` if the size in bytes does not fit a `usize`.
     #[track_caller]
     pub fn filled(len: usize, value: T, stream: &Stream) -> Result<Self> {
         UninitBuffer::to_write_now(len, stream)?.fill(value, stream)
@@ -50,19 +68,28 @@ impl<T: DeviceCopy> Buffer<T> {
         Self { allocation, _elements: PhantomData }
     }
 
-    /// Its elements, for reading.
+    /// Borrows all the elements.
     #[inline]
     pub fn as_slice(&self) -> Slice<'_, T> {
         Slice::whole(&self.allocation)
     }
 
-    /// Changes its length, keeping its elements and giving new ones `value`. Blocks only if its
-    /// resource does.
+    /// Changes the length, and sets any new elements to `value`. Blocks only if allocating or
+    /// freeing does.
     ///
     /// Shrinking keeps the memory. Growing moves to new memory from the current resource. A graph
     /// that was captured before goes on using the old memory, so growing then logs a warning
     /// through `tracing`: capture the graph again. A [`GrowableBuffer`](crate::GrowableBuffer) grows
     /// in place, and stays valid in graphs.
+    ///
+    /// ```
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// let mut buffer = gpu_mem::to_device(&[1, 2], &stream)?;
+    /// buffer.resize(4, 9, &stream)?;
+    /// assert_eq!(buffer.to_host(&stream)?, [1, 2, 9, 9]);
+    /// # Ok::<(), gpu_mem::Error>(())
+    /// ```
     ///
     /// # Errors
     /// `OutOfMemory` or `Overflow`, and then it is unchanged.
@@ -71,7 +98,7 @@ impl<T: DeviceCopy> Buffer<T> {
         self.resize_in(len, value, &crate::current_resource(&stream.device())?, stream)
     }
 
-    /// As [`resize`](Self::resize), with new memory from `resource`.
+    /// Changes the length as [`resize`](Self::resize) does, with any new memory from `resource`.
     #[track_caller]
     pub fn resize_in(
         &mut self,
@@ -90,7 +117,7 @@ impl<T: DeviceCopy> Buffer<T> {
             kept.copy_from(&*self, stream)?;
             added.fill(value, stream)
         };
-        // SAFETY: the two parts are all of it.
+        // SAFETY: the copy and the fill together write every element, and read none.
         let grown = unsafe { initialize(room, stream, write_all) }?;
         if is_left_behind {
             tracing::warn!(
@@ -101,7 +128,7 @@ impl<T: DeviceCopy> Buffer<T> {
         Ok(())
     }
 
-    /// Its bytes as a buffer of `U`, with no copy. Any bits must be valid for both types.
+    /// Turns it into a buffer of `U` with the same bytes, with no copy or conversion.
     ///
     /// ```
     /// # use gpu_mem::{Buffer, gpu_core::Device};
@@ -123,7 +150,7 @@ impl<T: DeviceCopy> Buffer<T> {
         Ok(Buffer::initialized(self.allocation))
     }
 
-    /// Its memory, untyped.
+    /// Turns it into the untyped allocation that holds its elements.
     pub fn into_allocation(self) -> Allocation {
         self.allocation
     }

@@ -26,11 +26,31 @@ fn pool_of(device: &Device) -> Result<&'static (Pool, Timeline)> {
     })
 }
 
-/// Elements in pooled, page-locked host memory. It dereferences to a slice.
+/// A buffer in pinned (page-locked) host memory, for copies that do not block.
 ///
-/// Copies to and from it run at the speed of the bus and do not block. A [`Transfer`](crate::Transfer)
-/// owns the buffer meanwhile, so the host cannot touch it. For that reason a graph cannot use it,
-/// and needs a [`HostBuffer`](crate::HostBuffer).
+/// It dereferences to a slice, and its memory comes from a [pool](Pool::pinned). A copy takes the
+/// buffer by value and returns a [`Transfer`](crate::Transfer), which gives it back when the copy
+/// is done.
+///
+/// ```
+/// use gpu_mem::{Buffer, PinnedBuffer};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let mut on_device = Buffer::<u32>::zeroed(3, &stream)?;
+/// let mut host = PinnedBuffer::<u32>::zeroed(3, &device)?;
+/// host.copy_from_slice(&[1, 2, 3]);
+/// let upload = on_device.copy_from_pinned(host, &stream)?;
+/// on_device.slice_mut(..1)?.fill(9, &stream)?; // queued behind the upload
+///
+/// let host = upload.wait()?; // or `.await`
+/// let download = on_device.copy_to_pinned(host, &stream)?;
+/// assert_eq!(download.wait()?[..], [9, 2, 3]);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
+///
+/// So the host cannot touch the memory during a copy. A graph would repeat its copy after the
+/// buffer has come back, and needs a [`HostBuffer`](crate::HostBuffer) instead.
 ///
 /// ```compile_fail,E0382
 /// # fn f(mut on_device: gpu_mem::Buffer<f32>, stream: &gpu_core::Stream) -> gpu_mem::Result<()> {
@@ -45,15 +65,18 @@ pub struct PinnedBuffer<T> {
 }
 
 impl Pool {
-    /// The pool behind `device`'s [`PinnedBuffer`]s. It is never dropped, but can be trimmed, and
-    /// serves as a [`Resource`](crate::Resource) of host memory that kernels can reach.
+    /// The pool of pinned host memory that `device`'s [`PinnedBuffer`]s come from.
+    ///
+    /// It is never dropped, but can be [trimmed](Self::trim). It is also a
+    /// [`Resource`](crate::Resource) of host memory that kernels can reach.
     pub fn pinned(device: &Device) -> Result<&'static Pool> {
         Ok(&pool_of(device)?.0)
     }
 }
 
 impl<T: DeviceCopy> PinnedBuffer<T> {
-    /// `len` zeros, from `device`'s [pinned pool](Pool::pinned). Every device can use them.
+    /// Allocates `len` zeros from `device`'s [pinned pool](Pool::pinned). Every device can use
+    /// them.
     ///
     /// # Errors
     /// `OutOfMemory` if no more can be pinned; `Overflow`.
@@ -67,7 +90,7 @@ impl<T: DeviceCopy> PinnedBuffer<T> {
         Ok(buffer)
     }
 
-    /// A copy of `elements`.
+    /// Allocates a pinned copy of `elements`.
     ///
     /// # Errors
     /// As for [`zeroed`](Self::zeroed).
@@ -100,7 +123,7 @@ impl<T: DeviceCopy> PinnedBuffer<T> {
         Ok(Self { allocation, _elements: PhantomData })
     }
 
-    /// Its memory, untyped.
+    /// Turns it into the untyped allocation that holds its elements.
     pub fn into_allocation(self) -> Allocation {
         self.allocation
     }
@@ -118,7 +141,7 @@ impl<T: DeviceCopy> Deref for PinnedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: it is initialised host memory, and whoever has the buffer has no copy running.
+        // SAFETY: it is initialised host memory, and a running copy would own the buffer.
         unsafe { std::slice::from_raw_parts(self.start(), self.count()) }
     }
 }

@@ -12,7 +12,20 @@ use crate::Allocation;
 use crate::align::size_of_elements;
 use crate::internal::order::AllocationExt;
 
-/// Elements that device work may read: the device's `&[T]`.
+/// A borrowed range of a buffer that device work may read, like a `&[T]` on the host.
+///
+/// It is `Copy`, and can be a kernel argument or the source of a copy.
+///
+/// ```
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let buffer = gpu_mem::to_device(&[1u16, 2, 3, 4], &stream)?;
+/// let middle = buffer.slice(1..3)?;
+/// assert_eq!(middle.to_host(&stream)?, [2, 3]);
+/// assert_eq!(middle.cast::<u8>()?.to_host(&stream)?, [2, 0, 3, 0]);
+/// assert!(buffer.slice(3..5).is_err());
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 ///
 /// It cannot outlive its buffer:
 ///
@@ -39,9 +52,22 @@ pub struct Slice<'a, T> {
     _elements: PhantomData<&'a [T]>,
 }
 
-/// Elements that device work may write: the device's `&mut [T]`.
+/// A borrowed range of a buffer that device work may write, like a `&mut [T]` on the host.
 ///
-/// Work on disjoint slices of one buffer runs side by side. Slices that may overlap are refused:
+/// Streams that work on disjoint slices of one buffer do not wait for each other.
+///
+/// ```
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// let (left, right) = (device.new_stream()?, device.new_stream()?);
+/// let mut buffer = gpu_mem::Buffer::<u8>::zeroed(4, &left)?;
+/// let (mut low, mut high) = buffer.split_at_mut(2)?;
+/// low.fill(1, &left)?;
+/// high.fill(2, &right)?;
+/// assert_eq!(buffer.to_host(&left)?, [1, 1, 2, 2]);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
+///
+/// The compiler refuses slices that may overlap:
 ///
 /// ```compile_fail,E0502
 /// # fn f(mut buffer: gpu_mem::Buffer<f32>, stream: &gpu_core::Stream) -> gpu_mem::Result<()> {
@@ -50,7 +76,7 @@ pub struct Slice<'a, T> {
 /// # Ok(()) }
 /// ```
 ///
-/// So is a cast through which an invalid element could be written:
+/// It also refuses a cast through which an invalid element could be written:
 ///
 /// ```compile_fail,E0277
 /// # fn f(mut flags: gpu_mem::Buffer<bool>, stream: &gpu_core::Stream) -> gpu_mem::Result<()> {
@@ -77,7 +103,19 @@ impl<'a, T: DeviceCopy> Slice<'a, T> {
         Self { allocation, offset: 0, len, _elements: PhantomData }
     }
 
-    /// `len` elements that start `offset` bytes into `allocation`.
+    /// Borrows `len` elements that start `offset` bytes into an untyped allocation.
+    ///
+    /// ```
+    /// use gpu_mem::{Slice, to_device};
+    ///
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// let allocation = to_device(&[1u32, 2, 3], &stream)?.into_allocation();
+    /// // SAFETY: the upload has initialised all 12 bytes.
+    /// let tail = unsafe { Slice::<u32>::from_allocation(&allocation, 4, 2) }?;
+    /// assert_eq!(tail.to_host(&stream)?, [2, 3]);
+    /// # Ok::<(), gpu_mem::Error>(())
+    /// ```
     ///
     /// # Safety
     /// Those bytes are initialised.
@@ -99,7 +137,7 @@ impl<'a, T: DeviceCopy> Slice<'a, T> {
         unsafe { unaligned_slice(allocation, offset, len) }
     }
 
-    /// A copy of this slice.
+    /// Returns this slice again, as a buffer's `as_slice` would. It copies no elements.
     pub fn as_slice(&self) -> Slice<'a, T> {
         *self
     }
@@ -143,7 +181,8 @@ impl<'a, T: DeviceCopy> Slice<'a, T> {
         Ok((self.part(..middle)?, self.part(middle..)?))
     }
 
-    /// The caller sees to it that any bits which one type can hold are valid for the other.
+    /// The same bytes as `U`s. Any bits must be a valid `U`, and a valid `T` if the result is
+    /// written.
     pub(crate) fn reinterpret<U: DeviceCopy>(self) -> Result<Slice<'a, U>> {
         let (bytes, size, name) = (self.bytes().len(), size_of_elements::<U>(1)?, type_name::<U>());
         if !bytes.is_multiple_of(size) {
@@ -166,18 +205,18 @@ impl<'a, T: DeviceCopy> Slice<'a, T> {
 }
 
 impl<'a, T: DeviceCopy> SliceMut<'a, T> {
-    /// The caller may write the elements for `'a`.
+    /// Makes `shared` writable. The caller must have the right to write its elements for `'a`.
     pub(crate) fn exclusive(shared: Slice<'a, T>) -> Self {
         Self { shared, _elements: PhantomData }
     }
 
-    /// Its elements, for reading.
+    /// Borrows the same elements for reading.
     pub fn as_slice(&self) -> Slice<'_, T> {
         self.shared
     }
 }
 
-/// As [`Slice::from_allocation`], at any alignment, and so only for copies.
+/// As [`Slice::from_allocation`], but with no check of alignment, so the result is only for copies.
 ///
 /// # Safety
 /// Those bytes are initialised.
@@ -193,7 +232,7 @@ pub unsafe fn unaligned_slice<T: DeviceCopy>(
     Ok(Slice { allocation, offset, len, _elements: PhantomData })
 }
 
-/// The same elements, for writing.
+/// Turns a shared slice into a writable one.
 ///
 /// # Safety
 /// The elements may be written while they are borrowed, and no host reference to them exists.
@@ -201,7 +240,7 @@ pub unsafe fn assume_writable<T: DeviceCopy>(shared: Slice<'_, T>) -> SliceMut<'
     SliceMut::exclusive(shared)
 }
 
-/// The slice's bytes as elements `U`, aligned or not, and so only for copies.
+/// The slice's bytes as `U`s, with no check of alignment, so the result is only for copies.
 pub fn cast_for_copy<'a, U: bytemuck::Pod + DeviceCopy>(
     slice: SliceMut<'a, impl DeviceCopy>,
 ) -> SliceMut<'a, U> {

@@ -17,9 +17,23 @@ use crate::{
     transfer,
 };
 
-/// Room for elements on a device. Filling it, or passing it to a kernel that does, makes a [`Buffer`].
+/// Device memory for elements that have not been written yet, such as a kernel's output.
 ///
-/// Nothing can read it before then:
+/// Each method that fills it returns a [`Buffer`]. After a kernel has filled it,
+/// [`assume_init`](Self::assume_init) does. Unlike [`Buffer::zeroed`], it queues no fill.
+///
+/// ```
+/// use gpu_mem::UninitBuffer;
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let empty = UninitBuffer::<f32>::new(3, &stream)?;
+/// let buffer = empty.copy_from_host(&[1.0, 2.0, 3.0], &stream)?;
+/// assert_eq!(buffer.to_host(&stream)?, [1.0, 2.0, 3.0]);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
+///
+/// It has no method that reads:
 ///
 /// ```compile_fail,E0599
 /// # fn f(stream: &gpu_core::Stream) -> gpu_mem::Result<()> {
@@ -33,10 +47,11 @@ pub struct UninitBuffer<T> {
 }
 
 impl<T: DeviceCopy> UninitBuffer<T> {
-    /// Room for `len` elements, from the current resource of `stream`'s device.
+    /// Allocates memory for `len` elements from the [current resource](crate::current_resource) of
+    /// `stream`'s device.
     ///
     /// # Errors
-    /// `OutOfMemory`; `Overflow` if its size is no `usize`.
+    /// `OutOfMemory`; `Overflow` if the size in bytes does not fit a `usize`.
     #[inline]
     #[track_caller]
     pub fn new(len: usize, stream: &Stream) -> Result<Self> {
@@ -44,8 +59,8 @@ impl<T: DeviceCopy> UninitBuffer<T> {
         Ok(Self { allocation, _elements: PhantomData })
     }
 
-    /// As [`new`](Self::new), for a caller that goes on to write them all on `stream`. Under capture
-    /// that write is in the graph, so the room may be what an earlier temporary has left.
+    /// As [`new`](Self::new), for a caller that goes on to write them all on `stream`. Under
+    /// capture that write is in the graph, so the memory of an earlier temporary may be reused.
     #[inline]
     #[track_caller]
     pub(super) fn to_write_now(len: usize, stream: &Stream) -> Result<Self> {
@@ -55,10 +70,21 @@ impl<T: DeviceCopy> UninitBuffer<T> {
         }
     }
 
-    /// Room for `len` elements, from `resource`.
+    /// Allocates memory for `len` elements from `resource`.
+    ///
+    /// ```
+    /// use gpu_mem::{Pool, UninitBuffer};
+    ///
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// let pool = Pool::new(&device)?;
+    /// let _ones = UninitBuffer::new_in(256, &pool, &stream)?.fill(1.0f32, &stream)?;
+    /// assert_eq!(pool.live_bytes(), 1024);
+    /// # Ok::<(), gpu_mem::Error>(())
+    /// ```
     ///
     /// # Errors
-    /// `OutOfMemory`; `Overflow` if its size is no `usize`.
+    /// `OutOfMemory`; `Overflow` if the size in bytes does not fit a `usize`.
     #[inline]
     #[track_caller]
     pub fn new_in(
@@ -70,13 +96,15 @@ impl<T: DeviceCopy> UninitBuffer<T> {
         Ok(Self { allocation, _elements: PhantomData })
     }
 
-    /// Sets every element to `value`. Does not block.
+    /// Queues a fill that sets every element to `value`. Does not block.
     pub fn fill(self, value: T, stream: &Stream) -> Result<Buffer<T>> {
-        // SAFETY: a fill writes them all.
+        // SAFETY: a fill writes every element.
         unsafe { initialize(self, stream, |all| transfer::fill(all, value, stream)) }
     }
 
-    /// Copies as many elements from `source`, which may be on another device. Does not block.
+    /// Queues a copy from a buffer or slice of the same length. Does not block.
+    ///
+    /// `source` may be on another device.
     ///
     /// # Errors
     /// `InvalidInput` if the lengths differ.
@@ -85,24 +113,24 @@ impl<T: DeviceCopy> UninitBuffer<T> {
         source: impl Into<Slice<'a, T>>,
         stream: &Stream,
     ) -> Result<Buffer<T>> {
-        // SAFETY: a copy writes them all, or fails.
+        // SAFETY: a copy writes every element, or fails.
         unsafe { initialize(self, stream, |all| transfer::copy(all, source.into(), stream)) }
     }
 
-    /// Copies as many elements from `host`, in C order. Blocks until that is done.
+    /// Uploads host data of the same length, in C order. Blocks until that is done.
     ///
     /// # Errors
-    /// `InvalidInput` if the lengths differ.
+    /// `InvalidInput` if the lengths differ; `Capturing` under capture.
     pub fn copy_from_host(
         self,
         host: &(impl HostData<Element = T> + ?Sized),
         stream: &Stream,
     ) -> Result<Buffer<T>> {
-        // SAFETY: a copy writes them all, or fails.
+        // SAFETY: a copy writes every element, or fails.
         unsafe { initialize(self, stream, |all| transfer::from_host(all, host, stream)) }
     }
 
-    /// Queues an upload of as many elements from `host`, and does not wait for the stream.
+    /// Queues an upload of host data of the same length, without waiting for the stream.
     ///
     /// It is for small data, such as each step's tokens. This thread first copies them in C order to
     /// the [pinned pool](crate::Pool::pinned), so `host` may change at once. Each copy stays there
@@ -129,13 +157,15 @@ impl<T: DeviceCopy> UninitBuffer<T> {
         host: &(impl HostData<Element = T> + ?Sized),
         stream: &Stream,
     ) -> Result<Buffer<T>> {
-        // SAFETY: a copy writes them all, or fails.
+        // SAFETY: a copy writes every element, or fails.
         unsafe {
             initialize(self, stream, |all| transfer::from_host_nonblocking(all, host, stream))
         }
     }
 
-    /// Starts copying as many elements from `host`. Does not block, and the buffer can be used at once.
+    /// Queues a copy from a pinned buffer of the same length. Does not block.
+    ///
+    /// The new buffer can be used at once. The [`Transfer`] owns `host` until the copy is done.
     ///
     /// # Errors
     /// `InvalidInput` if the lengths differ; `Capturing` under capture.
@@ -147,7 +177,7 @@ impl<T: DeviceCopy> UninitBuffer<T> {
         self.copy_from_pinned_range(host, .., stream)
     }
 
-    /// As [`copy_from_pinned`](Self::copy_from_pinned), from `range` of `host`.
+    /// Queues a copy from `range` of a pinned buffer. Does not block.
     ///
     /// ```
     /// # use gpu_mem::{PinnedBuffer, UninitBuffer};
@@ -161,7 +191,8 @@ impl<T: DeviceCopy> UninitBuffer<T> {
     /// ```
     ///
     /// # Errors
-    /// Also `OutOfBounds` past the end of `host`.
+    /// `OutOfBounds` if `range` passes the end of `host`; `InvalidInput` if the lengths differ;
+    /// `Capturing` under capture.
     pub fn copy_from_pinned_range(
         mut self,
         host: PinnedBuffer<T>,
@@ -173,7 +204,7 @@ impl<T: DeviceCopy> UninitBuffer<T> {
         Ok((Buffer::initialized(self.allocation), transfer))
     }
 
-    /// Reads its bytes from `file`, from byte `offset` on. Blocks until that is done.
+    /// Fills it with the bytes of `file` that start at `offset`. Blocks until that is done.
     ///
     /// From 1 MiB on, several threads read straight into the [staging](crate::Staging) ring. The
     /// file's own position is neither used nor moved.
@@ -191,17 +222,33 @@ impl<T: DeviceCopy> UninitBuffer<T> {
     ///
     /// # Errors
     /// `OutOfBounds` if the file is too short; `InvalidData` if it shrinks meanwhile; `Io` if it
-    /// cannot be read at an offset, as a pipe; `Capturing` under capture.
+    /// cannot be read at an offset, as a pipe cannot; `Capturing` under capture.
     #[doc(alias = "pread", alias = "fromfile")]
     pub fn copy_from_file(self, file: &File, offset: u64, stream: &Stream) -> Result<Buffer<T>>
     where
         T: Pod,
     {
-        // SAFETY: a read writes them all, or fails.
+        // SAFETY: the file's bytes fill every element, or the call fails.
         unsafe { initialize(self, stream, |all| transfer::from_file(all, file, offset, stream)) }
     }
 
-    /// Says that the elements have been written.
+    /// Turns it into a [`Buffer`], once work that writes every element has been queued.
+    ///
+    /// ```no_run
+    /// use gpu_mem::gpu_core::{Grid, Kernel, Stream};
+    /// use gpu_mem::{Buffer, Result, UninitBuffer};
+    ///
+    /// /// `kernel` is `square(const float *input, float *output, size_t len)`.
+    /// fn square(kernel: &Kernel, input: &Buffer<f32>, stream: &Stream) -> Result<Buffer<f32>> {
+    ///     let len = input.len();
+    ///     let mut output = UninitBuffer::new(len, stream)?;
+    ///     // SAFETY: the kernel reads `len` floats of the input, and writes all of the output.
+    ///     unsafe {
+    ///         kernel.launch(stream, Grid::covering(len), (input, &mut output, len))?;
+    ///         Ok(output.assume_init())
+    ///     }
+    /// }
+    /// ```
     ///
     /// # Safety
     /// Work that was given this buffer writes every element before anything reads it.
@@ -216,7 +263,8 @@ impl<T: DeviceCopy> UninitBuffer<T> {
     }
 }
 
-/// All of `room`, for work that cannot be captured. Other work goes through [`initialize`].
+/// Borrows all of `room` as the target of work that cannot be captured. Work that can goes through
+/// [`initialize`].
 ///
 /// # Safety
 /// No element is read through the slice before it has been written.
@@ -224,7 +272,8 @@ pub unsafe fn room_of<T: DeviceCopy>(room: &mut UninitBuffer<T>) -> SliceMut<'_,
     SliceMut::exclusive(room.as_slice())
 }
 
-/// Gives `room` its first contents.
+/// Has `write_all` give `room` its first contents. If that is captured, the buffer cannot be used
+/// outside the graph before a launch.
 ///
 /// # Safety
 /// `write_all` queues work on `stream` that writes every element and reads none before that.
@@ -235,7 +284,7 @@ pub unsafe fn initialize<T: DeviceCopy>(
 ) -> Result<Buffer<T>> {
     write_all(SliceMut::exclusive(room.as_slice()))?;
     let tracker = room.allocation.tracker();
-    // A capture starts the tracker.
+    // A captured write always leaves a use in the tracker, so an empty one means no capture.
     if !tracker.is_empty() {
         stream.submit(|submission| {
             submission.initializes(tracker);

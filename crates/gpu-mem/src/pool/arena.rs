@@ -26,7 +26,8 @@ const STITCHED: BlockId = MAX_NODES;
 /// A block, whose id is never 0, and its address. As an `Option` it fits two registers.
 type Taken = (NonZero<BlockId>, u64);
 
-/// The slots of arenas that have more free memory than they keep, oldest first.
+/// The indices of the arenas that have more free memory than they keep, oldest first. The next miss
+/// takes that memory.
 pub(super) type Offers = Arc<Mutex<VecDeque<usize>>>;
 
 /// Aligned so that two threads' arenas share no cache line.
@@ -35,14 +36,15 @@ pub(super) struct Arena {
     state: ShortLock<ArenaState>,
     pub pool: Weak<Shared>,
     offers: Offers,
-    pub slot: usize,
+    /// The index of its timeline, which is also its place in the [`ArenaTable`].
+    pub index: usize,
     pub device: Device,
     pub kind: MemoryKind,
 }
 
 #[derive(Default)]
 pub(super) struct ArenaState {
-    /// Their free blocks are ready for `timeline`, and for others after a fence of it.
+    /// `timeline` may use their free blocks at once. Other streams must first wait for its work.
     pub heaps: PerClass<Heap>,
     pub live_bytes: u64,
     /// A free that takes `live_bytes` below this leaves the hot path, to make an offer or to let
@@ -50,18 +52,19 @@ pub(super) struct ArenaState {
     pub alarm: u64,
     /// Set once the pool's handles are gone, while blocks are live.
     pub keep_alive: Option<Arc<Shared>>,
-    /// It is set while the arena owns anything, so that no other stream can have the slot.
+    /// It is set while the arena owns anything, so that no other stream can get the same index.
     pub timeline: Option<Timeline>,
     /// Dropped blocks that other streams still use, oldest first. The heaps count them as live.
     pub deferred: VecDeque<Deferred>,
     pub stitched: BTreeMap<BlockId, Stitched>,
-    /// The thread of the last miss, until the arena has had to give up all its free memory.
+    /// The thread of the last miss. It is cleared when the arena has to give up all its free
+    /// memory.
     pub user: Option<ThreadId>,
-    /// When another thread than that last took its free memory.
+    /// When a thread other than `user` last took free memory from it.
     pub taken_from_at: Option<Instant>,
-    /// Whether its slot is in the pool's offers.
+    /// Whether it is listed in the pool's [`Offers`].
     pub is_offered: bool,
-    /// Whether its slot is in the pool's keepers.
+    /// Whether it is listed in `Central::keepers`.
     pub is_keeper: bool,
 }
 
@@ -79,9 +82,16 @@ pub(super) struct Stitched {
 }
 
 impl Arena {
-    pub(super) fn new(pool: &Arc<Shared>, slot: usize) -> Self {
+    pub(super) fn new(pool: &Arc<Shared>, index: usize) -> Self {
         let (device, kind, offers) = (pool.device, pool.kind, pool.offers.clone());
-        Self { state: ShortLock::default(), pool: Arc::downgrade(pool), offers, slot, device, kind }
+        Self {
+            state: ShortLock::default(),
+            pool: Arc::downgrade(pool),
+            offers,
+            index,
+            device,
+            kind,
+        }
     }
 
     #[inline]
@@ -89,7 +99,7 @@ impl Arena {
         self.state.lock()
     }
 
-    /// The hot path: a block of `units`, as `bytes` bytes.
+    /// The hot path: allocates a block of `units` for a request of `bytes`.
     #[inline(always)]
     pub(super) fn try_lease(&self, bytes: usize, units: Units) -> Option<PooledBlock> {
         let (block, address) = self.take(units)?;
@@ -99,13 +109,14 @@ impl Arena {
     #[inline(never)]
     fn take(&self, units: Units) -> Option<Taken> {
         let mut state = self.lock();
-        match state.heaps[Class::Small].take_recent(units) {
+        match state.heaps[Class::Small].take_from_fast_bin(units) {
             Some(found) => state.count_as_live(found, units),
             None => state.take_from_heap(units),
         }
     }
 
-    /// Allocates `size` bytes as `bytes` bytes, after adding `window`. It overlooks no free block.
+    /// Adds the free range `window`, and allocates a block of `size` for a request of `bytes`.
+    /// Unlike the hot path, it finds a free block if any fits.
     pub(super) fn lease(
         &self,
         bytes: usize,
@@ -121,7 +132,8 @@ impl Arena {
         Some(PooledBlock { address, size: bytes, lease: Lease::new(self, block.get(), units) })
     }
 
-    /// Allocates `parts`, which are also mapped in a row at `address`, as `bytes` bytes.
+    /// Makes one live block of `parts`, which are also mapped in a row at `address`, for a request
+    /// of `bytes`.
     pub(super) fn lease_stitched(
         &self,
         bytes: usize,
@@ -142,12 +154,12 @@ impl Arena {
     pub(super) fn offer(&self, state: &mut ArenaState) {
         state.set_alarm(0);
         if !std::mem::replace(&mut state.is_offered, true) {
-            lock(&self.offers).push_back(self.slot);
+            lock(&self.offers).push_back(self.index);
         }
     }
 
-    /// Frees the deferred blocks that `settle` vouches for, oldest first, until it says to stop
-    /// with `None`.
+    /// Calls `settle` on the deferred blocks, oldest first. `Some(true)` frees a block,
+    /// `Some(false)` keeps it, and `None` keeps it and stops.
     pub(super) fn settle_deferred(&self, mut settle: impl FnMut(&Deferred) -> Option<bool>) {
         let mut unsettled = Vec::new();
         let count = self.lock().deferred.len();
@@ -186,7 +198,7 @@ impl ArenaState {
 
     #[inline(always)]
     pub(super) fn free(&mut self, block: BlockId, units: Units) {
-        if self.heaps[Class::Small].shelve(block, units).is_none() {
+        if self.heaps[Class::Small].free_to_fast_bin(block, units).is_none() {
             self.free_in_heap(block, units);
         }
     }
@@ -209,8 +221,8 @@ impl ArenaState {
         self.stitched.remove(&block).map_or_else(|| vec![block], |stitched| stitched.parts)
     }
 
-    /// Takes in memory that its stream may use once `fences` are done. With any fence, the pieces
-    /// are of one class.
+    /// Takes in memory that its stream may use once `fences` are done. If there is a fence, the
+    /// pieces must be of one class.
     pub(super) fn add(&mut self, pieces: Vec<Piece>, fences: Vec<Fence>) {
         match pieces.first() {
             Some(&(class, _)) if !fences.is_empty() => {
@@ -227,7 +239,7 @@ impl ArenaState {
         self.heaps.0.iter().map(Heap::owned_bytes).sum()
     }
 
-    /// Deferred blocks count as free.
+    /// The bytes that are not live, deferred blocks included.
     pub(super) fn free_bytes(&self) -> u64 {
         self.owned_bytes() - self.live_bytes
     }
@@ -237,16 +249,16 @@ impl ArenaState {
     }
 }
 
-/// A fence that cannot be polled counts as not done, so its memory just stays out of use.
+/// Polls `fences`. One that cannot be polled counts as not done, so its memory stays out of use.
 pub(super) fn all_done<'a>(fences: impl IntoIterator<Item = &'a Fence>) -> bool {
     fences.into_iter().all(|fence| report("polling freed memory", fence.is_done()) == Some(true))
 }
 
-const GROUP: usize = 256;
-type Group = [OnceLock<Box<Arena>>; GROUP];
+const ROW: usize = 256;
+type Row = [OnceLock<Box<Arena>>; ROW];
 
-/// A pool's arenas by their timeline's slot, read with no lock.
-pub(super) struct ArenaTable([OnceLock<Box<Group>>; MAX_TIMELINES / GROUP]);
+/// A pool's arenas by their timeline's index, read with no lock.
+pub(super) struct ArenaTable([OnceLock<Box<Row>>; MAX_TIMELINES / ROW]);
 
 impl ArenaTable {
     pub(super) fn new() -> Self {
@@ -254,17 +266,17 @@ impl ArenaTable {
     }
 
     #[inline]
-    pub(super) fn get(&self, slot: usize) -> Option<&Arena> {
-        Some(self.0.get(slot / GROUP)?.get()?[slot % GROUP].get()?)
+    pub(super) fn get(&self, index: usize) -> Option<&Arena> {
+        Some(self.0.get(index / ROW)?.get()?[index % ROW].get()?)
     }
 
-    pub(super) fn get_or_insert(&self, slot: usize, make: impl FnOnce() -> Arena) -> &Arena {
-        let group = self.0[slot / GROUP].get_or_init(|| Box::new([const { OnceLock::new() }; _]));
-        group[slot % GROUP].get_or_init(|| Box::new(make()))
+    pub(super) fn get_or_insert(&self, index: usize, make: impl FnOnce() -> Arena) -> &Arena {
+        let row = self.0[index / ROW].get_or_init(|| Box::new([const { OnceLock::new() }; _]));
+        row[index % ROW].get_or_init(|| Box::new(make()))
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Arena> {
-        let groups = self.0.iter().filter_map(OnceLock::get);
-        groups.flat_map(|group| group.iter().filter_map(|arena| Some(&**arena.get()?)))
+        let rows = self.0.iter().filter_map(OnceLock::get);
+        rows.flat_map(|row| row.iter().filter_map(|arena| Some(&**arena.get()?)))
     }
 }

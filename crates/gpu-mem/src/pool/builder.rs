@@ -19,7 +19,16 @@ use crate::{MemoryKind, Resource, align_size};
 /// Just under 1 TiB, which keeps the number of blocks within a `u32`.
 pub(super) const LARGEST_POOL: usize = (1 << 40) - (1 << 30);
 
-/// Sets up a [`Pool`].
+/// The settings for a new [`Pool`], from [`Pool::builder`].
+///
+/// ```
+/// use gpu_mem::Pool;
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// let pool = Pool::builder(&device).initial_size(8 << 20).max_size(1 << 30).build()?;
+/// assert_eq!((pool.pool_size(), pool.max_size()), (8 << 20, Some(1 << 30)));
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[must_use]
 pub struct PoolBuilder {
     device: Device,
@@ -31,7 +40,7 @@ pub struct PoolBuilder {
 }
 
 impl Pool {
-    /// Starts from the defaults: empty, and free to grow until the device is full.
+    /// Starts setting up a pool. By default it begins empty, and grows until the device is full.
     pub fn builder(device: &Device) -> PoolBuilder {
         PoolBuilder {
             device: *device,
@@ -45,23 +54,31 @@ impl Pool {
 }
 
 impl PoolBuilder {
-    /// Reserves at least this many bytes at once. Only [`Pool::trim`] takes the pool below that,
-    /// and the end of a [`GrowableBuffer`](crate::GrowableBuffer) or of a
-    /// [`GraphMemory`](crate::GraphMemory)'s graph, whose pages take the place of free ones.
+    /// Sets how many bytes the pool takes at least when it is built. It keeps them even when the
+    /// device is full.
+    ///
+    /// [`Pool::trim`] can take it below that size. So can dropping a
+    /// [`GrowableBuffer`](crate::GrowableBuffer) or a [`GraphMemory`](crate::GraphMemory)'s graph,
+    /// since their pages replace free ones of the pool.
     #[doc(alias = "initial_pool_size", alias = "init_pool_size")]
     pub fn initial_size(self, bytes: usize) -> Self {
         Self { initial_size: bytes, ..self }
     }
 
-    /// Keeps [`Pool::pool_size`] within this many bytes. The driver maps whole pages, so it may
-    /// take up to one page (2 MiB) more. No pool passes 1023 GiB.
+    /// Keeps [`Pool::pool_size`] within this many bytes.
+    ///
+    /// The driver maps whole pages, so the pool may take up to one page (2 MiB) more of the device.
+    /// No pool grows past 1023 GiB.
     #[doc(alias = "maximum_pool_size", alias = "max_pool_size")]
     pub fn max_size(self, bytes: usize) -> Self {
         Self { max_size: Some(bytes), ..self }
     }
 
-    /// Trades waiting against memory. Once the pool would grow past this many bytes, a stream
-    /// rather waits for memory that was freed on another stream and is still in use there.
+    /// Sets the size past which the pool makes streams wait for each other's memory rather than
+    /// grow.
+    ///
+    /// Past it, a stream takes memory that was freed on another stream and is still in use there,
+    /// and waits on the device for that work.
     ///
     /// Without it, independent streams each get memory of their own, and run at the same time,
     /// until the pool cannot grow. With 0, the pool grows only when no freed memory would do.
@@ -69,7 +86,7 @@ impl PoolBuilder {
     /// ```
     /// use gpu_mem::{Buffer, Pool};
     ///
-    /// let device = gpu_core::Device::new(0)?;
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
     /// let pool = Pool::builder(&device).wait_threshold(0).build()?;
     /// let _scope = gpu_mem::override_resource(&device, pool.clone())?;
     /// for stream in [device.new_stream()?, device.new_stream()?] {
@@ -88,11 +105,24 @@ impl PoolBuilder {
         Self { gives_back: false, ..self }
     }
 
-    /// Grows by chunks from `upstream`, such as pinned or managed memory, instead of mapping
-    /// pages. Growing blocks until the chunk is ready, and no block spans two chunks.
+    /// Makes the pool take its memory in chunks from `upstream`, such as pinned or managed memory.
     ///
-    /// It is called under the pool's lock, so it must not use a pool that may call this one. Put
-    /// [`Retrying`](crate::resource::Retrying) around the pool, not here.
+    /// By default it maps the device's pages itself. With an upstream, growing blocks until the
+    /// chunk is ready, and no block spans two chunks.
+    ///
+    /// `upstream` is called under the pool's lock, so it must not use a pool that may call this
+    /// one. Put [`Retrying`](crate::resource::Retrying) around the pool, not here.
+    ///
+    /// ```
+    /// use gpu_mem::resource::Managed;
+    /// use gpu_mem::{MemoryKind, Pool, Resource};
+    ///
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// let pool = Pool::builder(&device).upstream(Managed::new()).build()?;
+    /// assert_eq!(pool.allocate(1024, &stream)?.kind(), MemoryKind::Managed);
+    /// # Ok::<(), gpu_mem::Error>(())
+    /// ```
     pub fn upstream(self, upstream: impl Resource + 'static) -> Self {
         Self { upstream: Some(Box::new(upstream)), ..self }
     }

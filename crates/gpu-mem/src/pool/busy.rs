@@ -9,7 +9,7 @@ use super::arena::all_done;
 use super::class::Piece;
 use super::ranges::len;
 
-/// Stands for the id of a stream that has ended. No timeline has it.
+/// The owner id of a batch whose stream has ended. No timeline has this id.
 const NO_OWNER: u64 = 0;
 
 /// Memory that left one arena at one time.
@@ -37,7 +37,7 @@ impl Batch {
     }
 }
 
-/// How much dropped memory the host has left behind for the device to finish with.
+/// An amount of dropped memory that queued work still uses.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Backlog {
     pub count: usize,
@@ -46,7 +46,7 @@ pub(super) struct Backlog {
 
 #[derive(Default)]
 pub(super) struct Busy {
-    /// By number, which is by age.
+    /// By serial number, so oldest first.
     batches: BTreeMap<u64, Batch>,
     /// Pairs of an owner's id and a number.
     by_owner: BTreeSet<(u64, u64)>,

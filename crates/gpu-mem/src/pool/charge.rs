@@ -34,7 +34,7 @@ impl Charges {
     }
 }
 
-/// While it lives, a pool counts some bytes as live.
+/// Bytes that a pool counts as live, though it did not allocate them, until this is dropped.
 pub(crate) struct Charge {
     pool: Arc<Shared>,
     id: u64,
@@ -63,7 +63,8 @@ impl Pool {
 impl Locked<'_> {
     fn make_room(&mut self, bytes: u64) -> Result<()> {
         let pool = self.pool;
-        // What was reserved up front is meant for this too, and may be nearly all of the device.
+        // The initial size is meant to cover charges too, and may be nearly all of the device, so
+        // free pages within it make way.
         let initial = pool.initial_size();
         if initial > 0 && pool.reserved_bytes() < initial + ROUNDING {
             self.release_ready(initial.saturating_sub(bytes))?;

@@ -1,8 +1,9 @@
 //! Taking free memory from streams that do not need it.
 //!
-//! A miss never looks at all streams. An arena offers itself once it has more free memory than it
-//! keeps, and each visit is paid for by the free that made the offer. The arenas that keep some
-//! take turns at being checked, which is how ended streams are found.
+//! A miss never looks at all streams. A free that leaves an arena with more free memory than it
+//! keeps lists it as an *offer*, and a miss visits only a few of those. Arenas that keep some free
+//! memory are *keepers*. A miss also checks a few of them in turn, which is how ended streams are
+//! found.
 #![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
@@ -18,9 +19,10 @@ use super::central::Locked;
 use super::class::{Class, Piece};
 use super::heap::UNIT;
 
-/// A stream keeps this many free bytes until memory is short: moving them costs more than they do.
+/// A stream keeps this many free bytes until memory is short: moving so little is not worth the
+/// time.
 const KEPT: u64 = 4 << 20;
-/// And it keeps its holes below this size.
+/// It also keeps every hole that is smaller than this.
 const WORTH_TAKING: u64 = 1 << 20;
 /// Once another thread has taken from a stream, none does for this long. Threads that took each
 /// other's working space at every miss would miss in turn, without end. It has to outlast the misses
@@ -28,14 +30,14 @@ const WORTH_TAKING: u64 = 1 << 20;
 const RESPITE: Duration = Duration::from_secs(1);
 /// How many offers, and how many busy batches, one round looks at.
 pub(super) const PER_ROUND: usize = 16;
-/// Each new stream starts a round, so with more than one, ended streams cannot pile up.
+/// Each new stream starts a round, so as long as this is above 1, ended streams cannot pile up.
 const KEEPERS_PER_ROUND: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Need {
     /// Streams keep their working space.
     Ordinary,
-    /// They keep nothing.
+    /// Streams keep no free memory.
     Urgent,
     /// The host is going to wait, so also streams that cannot be fenced give up their memory.
     Blocking,
@@ -52,7 +54,7 @@ impl Shared {
     }
 }
 
-/// Leaves out those that a capture forbids it to wait for.
+/// Blocks until `fences` are done, apart from those that a capture forbids waiting for.
 fn synchronize(fences: &[Fence]) -> Result<()> {
     fences.iter().try_for_each(|fence| match fence.synchronize() {
         Err(error) if error.kind() == ErrorKind::Capturing => Ok(()),
@@ -61,7 +63,8 @@ fn synchronize(fences: &[Fence]) -> Result<()> {
 }
 
 impl Locked<'_> {
-    /// One round, of bounded length, for the arena `asker`. Says whether it found any offer.
+    /// Takes free memory from a bounded number of arenas other than `asker`. Returns whether there
+    /// was any offer.
     pub(super) fn collect(&mut self, asker: &Arena) -> bool {
         let has_offers = self.visit_offers(asker, PER_ROUND, Need::Ordinary);
         self.visit_keepers(asker, KEEPERS_PER_ROUND, Need::Ordinary);
@@ -87,7 +90,7 @@ impl Locked<'_> {
         Ok(())
     }
 
-    /// Takes every stream's free memory, and gives the ends of the work on it.
+    /// Takes every stream's free memory, and returns the fences of the work on it.
     fn take_everything(&mut self) -> Vec<Fence> {
         for arena in self.pool.arenas.iter() {
             self.visit(arena, Need::Blocking);
@@ -107,26 +110,26 @@ impl Locked<'_> {
     }
 
     fn visit_offers(&mut self, asker: &Arena, most: usize, need: Need) -> bool {
-        let slots: Vec<_> = {
+        let indices: Vec<_> = {
             let mut offers = lock(&self.pool.offers);
             let count = most.min(offers.len());
             offers.drain(..count).collect()
         };
-        for arena in slots.iter().filter_map(|slot| self.pool.arenas.get(*slot)) {
+        for arena in indices.iter().filter_map(|index| self.pool.arenas.get(*index)) {
             arena.lock().is_offered = false;
-            if arena.slot != asker.slot {
+            if arena.index != asker.index {
                 self.visit(arena, need);
             }
         }
-        !slots.is_empty()
+        !indices.is_empty()
     }
 
     fn visit_keepers(&mut self, asker: &Arena, most: usize, need: Need) {
         for _ in 0..most.min(self.central.keepers.len()) {
-            let slot = self.central.keepers.pop_front();
-            if let Some(arena) = slot.and_then(|slot| self.pool.arenas.get(slot)) {
+            let index = self.central.keepers.pop_front();
+            if let Some(arena) = index.and_then(|index| self.pool.arenas.get(index)) {
                 arena.lock().is_keeper = false;
-                if arena.slot != asker.slot {
+                if arena.index != asker.index {
                     self.visit(arena, need);
                 }
             }
@@ -135,7 +138,7 @@ impl Locked<'_> {
 
     fn list_keeper(&mut self, arena: &Arena, state: &mut ArenaState) {
         if !std::mem::replace(&mut state.is_keeper, true) {
-            self.central.keepers.push_back(arena.slot);
+            self.central.keepers.push_back(arena.index);
         }
     }
 
@@ -171,7 +174,7 @@ impl Locked<'_> {
 
         let taken = take_free(&mut state, if keeps == 0 { UNIT } else { WORTH_TAKING });
         if state.owned_bytes() == 0 {
-            // The clone above keeps the slot from another stream until this call ends.
+            // The clone above keeps another stream from getting this index until this call ends.
             state.timeline = None;
             if has_ended {
                 (state.heaps, state.taken_from_at) = Default::default();
@@ -185,7 +188,7 @@ impl Locked<'_> {
         if taken.is_empty() {
             return;
         }
-        // The blocks are out by now, so this follows the work of each.
+        // The blocks have left the arena by now, so this fence follows all work on them.
         let home = owner.fence_unless_idle();
         for (pieces, elsewhere) in taken {
             let batch = Batch { pieces, owner: Some(owner.clone()), home: home.clone(), elsewhere };

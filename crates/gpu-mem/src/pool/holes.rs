@@ -10,11 +10,11 @@ use super::central::Locked;
 use super::class::{Class, PerClass, Piece};
 use super::ranges::{RangeSet, join};
 
-/// No shorter hole holds a whole page, unless it joins another.
+/// A shorter hole cannot hold a whole page, unless it joins another.
 const SHORTEST: u64 = 1 << 20;
 
-/// The stream's own holes are out of its arena while this lives, so that another thread on the
-/// same stream cannot take them from under a plan.
+/// The free ranges that one miss may choose from. The stream's own are out of its arena while this
+/// lives, so that another thread on the same stream cannot take them in the meantime.
 pub(super) struct Holes<'a, 'pool> {
     pub locked: &'a mut Locked<'pool>,
     pub arena: &'a Arena,

@@ -16,7 +16,7 @@ use crate::MemoryKind;
 /// Past this many deferred blocks, each new one polls the oldest, which bounds their events.
 const DEFERRED_BEFORE_POLLING: usize = 64;
 
-/// What a pool gives: `size` bytes, as asked for.
+/// What a pool returns for a request. `size` is as asked for, and not rounded up.
 pub(crate) struct PooledBlock {
     pub address: u64,
     pub size: usize,
@@ -25,11 +25,11 @@ pub(crate) struct PooledBlock {
 
 /// A live block. Dropping it frees the block on its arena's stream.
 ///
-/// It counts no reference: an arena with live bytes keeps its pool alive through `keep_alive`.
+/// It holds no reference count: an arena with live bytes keeps its pool alive through `keep_alive`.
 pub(crate) struct Lease {
     arena: NonNull<Arena>,
     block: BlockId,
-    /// Its size, so that freeing need not wait for its node.
+    /// Its size, so that freeing need not wait for a cache miss on its node in the heap.
     units: Units,
 }
 
@@ -39,7 +39,7 @@ unsafe impl Send for Lease {}
 unsafe impl Sync for Lease {}
 
 impl Lease {
-    /// `arena` counts `block` as live.
+    /// `arena` must already count `block` as live.
     #[inline]
     pub(super) fn new(arena: &Arena, block: BlockId, units: Units) -> Self {
         Self { arena: arena.into(), block, units }
@@ -63,10 +63,10 @@ impl Lease {
         self.arena().kind
     }
 
-    /// The slot of its home, which no other stream has while the block lives.
+    /// The index of its home stream, which no other stream has while the block lives.
     #[inline]
-    pub(crate) fn slot(&self) -> usize {
-        self.arena().slot
+    pub(crate) fn home_index(&self) -> usize {
+        self.arena().index
     }
 
     pub(crate) fn home(&self) -> Option<Timeline> {
@@ -106,7 +106,8 @@ impl Lease {
         });
     }
 
-    /// `give_back` is told the block's size. The lease must not be used afterwards.
+    /// Frees the block through `give_back`, which is told its size. `self` must not be used
+    /// afterwards.
     #[inline(always)]
     fn end(&self, give_back: impl FnOnce(&mut ArenaState, u64)) {
         let size = u64::from(self.units) * UNIT;

@@ -8,8 +8,9 @@
 //! | A `busy` batch, which `collect` took from an arena | That stream; others once its fences are done |
 //! | The ready ranges, under the `central` lock | Any stream |
 //!
-//! A miss in the arena goes to `refill`, which holds the policy. That asks `place` to find room
-//! among the `holes`, to `stitch` some together, or to get more from the `backing`.
+//! A request that the stream's arena cannot serve is a *miss*. It goes to `refill`, which holds the
+//! policy. That asks `place` to find room among the `holes`, to `stitch` some together, or to get
+//! more from the `backing`.
 
 mod arena;
 mod backing;
@@ -53,10 +54,15 @@ pub use snapshot::{Block, BlockState, OutOfMemory, Snapshot};
 use crate::lock::ShortLock;
 use crate::{ALIGNMENT, Allocation, MemoryKind, Resource};
 
-/// A pool of one device's memory. Clones share it.
+/// A stream-ordered memory pool for one device. Clones share it.
 ///
-/// Allocating and freeing take constant time, make no driver call, and share no lock between
-/// streams, as long as the stream has a free block that fits. If it has none, the pool does this:
+/// Buffers come from the device's [default pool](crate::default_pool) unless you choose otherwise.
+/// Make your own to cap its size, or to count some memory apart. The [guide](crate::guide::pool)
+/// shows how.
+///
+/// Each stream has free blocks of its own. If one of them fits, allocating takes constant time,
+/// makes no driver call and shares no lock with other streams. Freeing a block that only its own
+/// stream has used makes no driver call either. If no block fits, the pool tries these in order:
 ///
 /// 1. **It reuses** memory that needs no wait: what was freed on this stream, and any whose work is
 ///    done. If no hole is long enough, it maps the free pages of several in a row.
@@ -65,22 +71,23 @@ use crate::{ALIGNMENT, Allocation, MemoryKind, Resource};
 ///    past its [`wait_threshold`](PoolBuilder::wait_threshold), or if the host runs so far ahead of
 ///    the device that the pool would grow without bound.
 ///
-/// Blocks of up to 1 MiB have pages of their own, so that they never pin those of large ones.
-/// Where the device has [GPUDirect RDMA](gpu_core::Capability::GpuDirectRdma), pooled memory can be
-/// registered for it.
+/// Blocks of up to 1 MiB get pages of their own, so that a small block does not keep a large one's
+/// page from being reused. The two share a page only within the initial size, or when memory is
+/// short. Where the device has [GPUDirect RDMA](gpu_core::Capability::GpuDirectRdma), pooled memory
+/// can be registered for it.
 ///
-/// The pool keeps its free pages until [`trim`](Self::trim), unless something else needs the memory.
-/// If an allocation, a module, a graph or a launch finds the device full, the device's pools give
-/// back those beyond their [`initial_size`](PoolBuilder::initial_size), and that call is tried once
-/// more. They also make way for the pool's [`GrowableBuffer`](crate::GrowableBuffer)s and
-/// [`GraphMemory`].
+/// The pool keeps its free pages until [`trim`](Self::trim), unless something else needs the
+/// memory. If an allocation, a module, a graph or a launch finds the device full, the device's
+/// pools give back those beyond their [`initial_size`](PoolBuilder::initial_size), and that call is
+/// tried once more. A pool also gives back free pages to make room for its
+/// [`GrowableBuffer`](crate::GrowableBuffer)s and [`GraphMemory`].
 ///
 /// It stands in for RMM's pool, arena, binning and fixed-size resources.
 ///
 /// ```
 /// use gpu_mem::{Pool, Resource};
 ///
-/// let device = gpu_core::Device::new(0)?;
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
 /// let (pool, stream) = (Pool::new(&device)?, device.new_stream()?);
 /// drop(pool.allocate(8 << 20, &stream)?);
 /// let _half = pool.allocate(4 << 20, &stream)?;
@@ -90,9 +97,11 @@ use crate::{ALIGNMENT, Allocation, MemoryKind, Resource};
 /// ```
 ///
 /// # Blocking
-/// Before it reports [`OutOfMemory`], an allocation that the free memory could cover waits for the
-/// work on that memory. So does a call for which pools give pages back. Dropping the last of a pool
-/// and its buffers waits for the work on them.
+/// - An allocation that finds no free block may map or unmap pages. The driver's calls for that are
+///   synchronous, so it may block.
+/// - Before it reports [`OutOfMemory`], an allocation that the free memory could cover waits for
+///   the work on that memory. So does a call for which pools give pages back.
+/// - Once a pool's handles and buffers are all dropped, the last drop waits for the work on them.
 #[derive(Clone)]
 #[doc(
     alias = "pool_memory_resource",
@@ -109,14 +118,14 @@ struct Shared {
     arenas: ArenaTable,
     offers: Offers,
     central: Mutex<Central>,
-    /// The thread that holds `central`, so that re-entry is an error and no deadlock.
+    /// The thread that holds `central`, so that re-entry is an error instead of a deadlock.
     holder: ShortLock<Option<ThreadId>>,
     device: Device,
     kind: MemoryKind,
-    /// What it was given at first, which is rounded up to whole pages.
+    /// The initial size that it was built with, rounded up to whole pages.
     initial_size: AtomicU64,
     max_size: Option<usize>,
-    /// What `reserved` never passes.
+    /// The most that `reserved` may reach.
     limit: u64,
     /// Whether `limit` comes from `max_size`, and not from the size of the device.
     is_capped: bool,
@@ -133,7 +142,7 @@ struct Shared {
 struct Handles(Arc<Shared>);
 
 impl Pool {
-    /// An empty pool that can grow until the device is full.
+    /// Makes an empty pool that can grow until the device is full.
     pub fn new(device: &Device) -> Result<Self> {
         Self::builder(device).build()
     }
@@ -143,7 +152,7 @@ impl Pool {
         self.shared.device
     }
 
-    /// The bytes that it holds, live or free.
+    /// The bytes that the pool holds from the driver or its upstream, live or free.
     #[doc(alias = "memory_reserved")]
     pub fn pool_size(&self) -> usize {
         self.shared.reserved.load(Ordering::Relaxed) as usize
@@ -155,18 +164,18 @@ impl Pool {
         self.shared.peak_reserved.load(Ordering::Relaxed) as usize
     }
 
-    /// The maximum size that it was given.
+    /// The [maximum size](PoolBuilder::max_size) that it was built with, if any.
     pub fn max_size(&self) -> Option<usize> {
         self.shared.max_size
     }
 
-    /// The bytes that buffers and graphs hold, each rounded up to 256.
+    /// The bytes that buffers and graphs hold, with each block rounded up to 256.
     #[doc(alias = "memory_allocated")]
     pub fn live_bytes(&self) -> usize {
         self.shared.live_bytes() as usize
     }
 
-    /// Gives every page with no live block back to the driver, and says how many bytes that was.
+    /// Gives every page with no live block back to the driver, and returns how many bytes that was.
     ///
     /// Blocks until the work on free memory is done.
     #[doc(alias = "empty_cache", alias = "free_all_blocks")]
@@ -176,12 +185,14 @@ impl Pool {
         Ok(locked.release_ready(0)? as usize)
     }
 
-    /// Lists its blocks. It takes time in proportion to their number.
+    /// Lists every block of the pool with its address, size and state.
+    ///
+    /// It takes time in proportion to their number. [`Snapshot`] has an example.
     pub fn snapshot(&self) -> Result<Snapshot> {
         Ok(self.shared.lock()?.snapshot())
     }
 
-    /// Allocates for any timeline. `bytes` is not 0.
+    /// Allocates for a timeline, which need not be a stream's. `bytes` is not 0.
     pub(crate) fn allocate_block(
         &self,
         bytes: usize,
@@ -210,14 +221,14 @@ impl Pool {
         Ok(())
     }
 
-    /// The hot path: a block from the arena with this slot, if it has one.
+    /// The hot path: a block from the arena of the timeline with this index, if one fits.
     #[inline(always)]
-    pub(crate) fn try_allocate(&self, bytes: usize, slot: usize) -> Option<PooledBlock> {
+    pub(crate) fn try_allocate(&self, bytes: usize, index: usize) -> Option<PooledBlock> {
         if !(1..=builder::LARGEST_POOL).contains(&bytes) {
             return None;
         }
         let units = ((bytes - 1) / ALIGNMENT + 1) as heap::Units;
-        self.shared.arenas.get(slot)?.try_lease(bytes, units)
+        self.shared.arenas.get(index)?.try_lease(bytes, units)
     }
 }
 

@@ -25,7 +25,7 @@ impl Outside {
 }
 
 impl Shared {
-    /// Lets every device that can reach the pool's memory do so, now and later.
+    /// Gives every peer device access to the pool's memory, including what it maps later.
     pub(super) fn open_to_peers(&self) {
         if !self.outside.is_open_to_peers.load(Ordering::Acquire) {
             crate::peers::grant_all(&self.device, |peer| self.grant(peer));
@@ -37,7 +37,8 @@ impl Shared {
 #[cfg(feature = "capi")]
 impl super::Pool {
     pub(crate) fn set_cap(&self, bytes: usize) {
-        /// A cap inside a page would hide the rest of that page, also once it is raised.
+        /// A cap that ends inside a page would waste the rest of that page, even after it is
+        /// raised.
         const PAGE: u64 = 2 << 20;
         self.shared.outside.cap.store(bytes as u64 / PAGE * PAGE, Ordering::Relaxed);
     }
@@ -46,13 +47,13 @@ impl super::Pool {
         self.shared.grant(peer)
     }
 
-    /// The free bytes of the arena with this slot.
-    pub(crate) fn free_bytes_of(&self, slot: usize) -> usize {
-        self.shared.arenas.get(slot).map_or(0, |arena| arena.lock().free_bytes() as usize)
+    /// The free bytes of the arena with this index.
+    pub(crate) fn free_bytes_of(&self, index: usize) -> usize {
+        self.shared.arenas.get(index).map_or(0, |arena| arena.lock().free_bytes() as usize)
     }
 
-    /// Has the next miss look at the arena with this slot.
-    pub(crate) fn offer(&self, slot: usize) {
-        self.shared.arenas.get(slot).inspect(|arena| arena.offer(&mut arena.lock()));
+    /// Has the next miss look at the arena with this index.
+    pub(crate) fn offer(&self, index: usize) {
+        self.shared.arenas.get(index).inspect(|arena| arena.offer(&mut arena.lock()));
     }
 }

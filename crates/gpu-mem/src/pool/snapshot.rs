@@ -13,29 +13,43 @@ use super::heap::UNIT;
 use super::ranges::{RangeSet, join, len};
 use crate::align::Bytes;
 
-/// Every block of a pool, from [`Pool::snapshot`](super::Pool::snapshot).
+/// A list of every block of a pool, from [`Pool::snapshot`](super::Pool::snapshot).
+///
+/// ```
+/// use gpu_mem::{BlockState, Pool, Resource};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let pool = Pool::new(&device)?;
+/// let allocation = pool.allocate(1000, &stream)?;
+/// let blocks = pool.snapshot()?.blocks;
+/// let live = blocks.iter().find(|block| block.state == BlockState::Live).unwrap();
+/// assert_eq!((live.ptr, live.size), (allocation.ptr(), 1024));
+/// assert_eq!(blocks.iter().map(|block| block.size).sum::<usize>(), pool.pool_size());
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// In order of address. Their sizes add up to the pool's size.
+    /// The blocks, in order of address. Their sizes add up to the pool's size.
     pub blocks: Vec<Block>,
 }
 
-/// One stretch of a pool's memory.
+/// One live or free range of a pool's memory, in a [`Snapshot`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Block {
-    /// Where it starts.
+    /// The address of its first byte.
     pub ptr: DevicePtr,
     /// Its size in bytes, a multiple of 256.
     pub size: usize,
-    /// What it is doing.
+    /// Whether it is live, pending or free.
     pub state: BlockState,
     /// A number that is the same for blocks of one stream, or `None` for memory of no stream.
     pub stream: Option<u64>,
 }
 
-/// What a [`Block`] is doing.
+/// Whether a [`Block`] is live, pending or free.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BlockState {
@@ -47,8 +61,22 @@ pub enum BlockState {
     Free,
 }
 
-/// The details of a pool's [`OutOfMemory`](ErrorKind::OutOfMemory) error, in bytes.
-/// Get them from [`Error::details`]. The pool stays usable.
+/// The details of a pool's [`OutOfMemory`](ErrorKind::OutOfMemory) error, from [`Error::details`].
+///
+/// All sizes are in bytes. The pool stays usable after the error.
+///
+/// ```
+/// use gpu_mem::{OutOfMemory, Pool, Resource};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let pool = Pool::builder(&device).max_size(4 << 20).build()?;
+/// let _held = pool.allocate(3 << 20, &stream)?;
+/// let error = pool.allocate(2 << 20, &stream).unwrap_err();
+/// let details = error.details::<OutOfMemory>().unwrap();
+/// assert_eq!((details.requested, details.live_bytes), (2 << 20, 3 << 20));
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[error(
     "out of memory: asked for {} with {} live, {} reserved, largest free block {}, \
@@ -62,17 +90,17 @@ pub enum BlockState {
 )]
 #[non_exhaustive]
 pub struct OutOfMemory {
-    /// What was asked for.
+    /// The size that was asked for.
     pub requested: usize,
-    /// What buffers and graphs hold.
+    /// The bytes that buffers and graphs hold.
     pub live_bytes: usize,
     /// The pool's size.
     pub pool_size: usize,
-    /// The longest free stretch.
+    /// The size of the longest free range.
     pub largest_free_block: usize,
     /// The pool's maximum size, if it was given one.
     pub max_size: Option<usize>,
-    /// What the device has left, if the driver could tell.
+    /// The device's free memory, if the driver could tell.
     pub device_free: Option<usize>,
     cause: Error,
 }
@@ -103,7 +131,8 @@ impl Locked<'_> {
             for class in Class::BOTH {
                 arena.heaps[class].merge_recent();
                 let heap = &arena.heaps[class];
-                // The heap takes all of these for live. The parts of a stitched block are left out.
+                // The heap counts deferred and stitched blocks as live. The parts of a stitched
+                // block are left out.
                 let mut states = HashMap::new();
                 for deferred in arena.deferred.iter().filter(|it| it.class == class) {
                     states

@@ -1,9 +1,10 @@
 //! Serving a large request from free pages that do not lie together.
 //!
 //! Best fit alone leaves up to two fifths of some jobs' memory in holes. So the pages of several
-//! holes are mapped a second time, in a row. They also stay where they were, and are holes there
-//! again after the free, so a job that repeats itself meets the same holes and finds its view
-//! still mapped. Moving the pages for good was slower: one job moved 900 on every pass.
+//! holes are *stitched*: mapped a second time, in a row, as a *view*. They also stay where they
+//! were, and are holes there again after the free, so a job that repeats itself meets the same
+//! holes and finds its view still mapped. Moving the pages for good was slower: one job moved 900
+//! on every pass.
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
@@ -21,9 +22,11 @@ use super::refill::Request;
 /// Holes that add up to less than this, or than one part in `SLACK_DIVISOR`, are left alone.
 const LEAST_SLACK: u64 = 8 << 20;
 const SLACK_DIVISOR: u64 = 256;
-/// A request of this part of the pool needs no credit: growing instead would cost too much.
+/// A request of at least the pool's size divided by this needs no credit: growing instead would
+/// cost too much.
 const HUGE_DIVISOR: u64 = 32;
-/// With no credit, a view that makes the pool grow is longer than its block by this part.
+/// When credit has run out, a view that makes the pool grow gets headroom: its block's size divided
+/// by this.
 const HEADROOM_DIVISOR: u64 = 8;
 
 /// Limits the time spent on stitching, counted in pages mapped, at about 50 µs each.
@@ -42,9 +45,9 @@ impl Default for Credit {
 
 impl Credit {
     const MOST: f64 = 4096.0;
-    /// Half a percent of the time.
+    /// Mapping this many pages takes half a percent of a second.
     const PER_SECOND: f64 = 100.0;
-    /// What looking for pages costs, also if none has to be mapped.
+    /// The cost of a search for pages, even if none has to be mapped.
     const PER_SEARCH: f64 = 0.5;
 
     fn is_left(&mut self) -> bool {
@@ -96,7 +99,7 @@ impl Holes<'_, '_> {
     }
 
     /// The whole pages in `runs`, those of the highest run first. Blocks are cut from the low end
-    /// of a hole, so these tend to stay free, and their views to stay of use.
+    /// of a hole, so these pages tend to stay free, and their views can be used again.
     pub(super) fn whole_pages(&mut self, runs: &[Range<u64>]) -> Vec<Range<u64>> {
         let Some(pages) = self.locked.central.backing.as_pages() else { return Vec::new() };
         runs.iter().rev().flat_map(|run| pages.whole_pages(run)).collect()

@@ -4,7 +4,21 @@ use gpu_core::{Result, Stream, fail};
 
 use crate::{ALIGNMENT, Allocation, Resource};
 
-/// Aligns allocations beyond 256 bytes, by asking its upstream for that much more.
+/// An adaptor that aligns allocations to more than 256 bytes.
+///
+/// It asks its upstream for enough extra bytes to find an aligned start.
+///
+/// ```
+/// use gpu_mem::resource::Aligned;
+/// use gpu_mem::{Pool, Resource};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let aligned = Aligned::new(Pool::new(&device)?, 4096)?;
+/// let blocks = [aligned.allocate(100, &stream)?, aligned.allocate(100, &stream)?];
+/// assert!(blocks.iter().all(|block| block.ptr().address() % 4096 == 0));
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[doc(alias = "aligned_resource_adaptor")]
 pub struct Aligned<R> {
@@ -14,10 +28,10 @@ pub struct Aligned<R> {
 }
 
 impl<R: Resource> Aligned<R> {
-    /// Aligns every allocation to `alignment`, a power of two.
+    /// Wraps `upstream`, and aligns every allocation to `alignment` bytes.
     ///
     /// # Errors
-    /// `InvalidInput` for any other alignment.
+    /// `InvalidInput` unless `alignment` is a power of two.
     pub fn new(upstream: R, alignment: usize) -> Result<Self> {
         if !alignment.is_power_of_two() {
             fail!(InvalidInput, "an alignment of {alignment} is not a power of two");

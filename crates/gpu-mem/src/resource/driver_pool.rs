@@ -17,9 +17,21 @@ use crate::{Allocation, MemoryKind, PendingWork, Resource, align_size};
 /// Before a request of this size, the pool asks what the device has free.
 const WORTH_ASKING: usize = 256 << 20;
 
-/// Device memory from `cudaMallocAsync`, in a driver pool of its own.
+/// A resource that allocates as `cudaMallocAsync` does, from a driver pool of its own.
 ///
 /// Allocating under graph capture blocks, to keep the memory out of the driver's graph allocator.
+///
+/// ```
+/// use gpu_mem::Resource;
+/// use gpu_mem::resource::Async;
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let driver_pool = Async::new(&device)?;
+/// let _block = driver_pool.allocate(1 << 20, &stream)?;
+/// assert!(driver_pool.pool_size()? >= 1 << 20);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[doc(alias = "cudaMallocAsync", alias = "cuda_async_memory_resource")]
 pub struct Async(Arc<Inner>);
@@ -34,12 +46,20 @@ struct Inner {
 }
 
 impl Async {
-    /// A pool that keeps all its memory until [`trim`](Self::trim), or until the device is full.
+    /// Makes a driver pool that keeps its free memory until [`trim`](Self::trim), or until the
+    /// device is full.
+    ///
+    /// # Errors
+    /// `Unsupported` if the device has no stream-ordered allocator.
     pub fn new(device: &Device) -> Result<Self> {
         Self::with_release_threshold(device, usize::MAX)
     }
 
-    /// A pool that gives back what it holds beyond `bytes` whenever the host synchronises.
+    /// Makes a driver pool that gives back what it holds beyond `bytes` whenever the host
+    /// synchronises.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new).
     pub fn with_release_threshold(device: &Device, bytes: usize) -> Result<Self> {
         if !device.supports(Capability::AsyncAllocation)? {
             fail!(Unsupported, "{device} has no stream-ordered allocator; use a `Pool`");
@@ -99,8 +119,8 @@ impl Inner {
         Ok(bytes as usize)
     }
 
-    /// The driver may take all free memory before it gives up, which fails other threads and
-    /// processes meanwhile.
+    /// Fails at once if `size` bytes cannot fit. The driver may take all free memory before it
+    /// gives up, which makes other threads and processes fail meanwhile.
     fn refuse_if_hopeless(&self, size: usize) -> Result<()> {
         let lacking = if size < WORTH_ASKING {
             0
@@ -121,7 +141,7 @@ impl Inner {
         Ok(())
     }
 
-    /// Also says whether it is ordered on the spare stream instead.
+    /// Returns the address, and whether the allocation was queued on the spare stream.
     fn allocate(&self, size: usize, stream: &Stream) -> Result<(u64, bool)> {
         stream.submit(|submission| {
             let _relaxed = RelaxedCapture::enter(&self.device)?;

@@ -7,7 +7,23 @@ use gpu_core::{Result, Stream, fail};
 
 use crate::{Allocation, Resource, align_size};
 
-/// Gives `OutOfMemory` once the live bytes, each allocation rounded up to 256, would pass a limit.
+/// An adaptor that fails with `OutOfMemory` once the live bytes would pass a limit.
+///
+/// Each allocation counts as its size rounded up to 256. The free memory that the upstream holds
+/// does not count: to cap that too, give a pool a [`max_size`](crate::PoolBuilder::max_size).
+///
+/// ```
+/// use gpu_mem::resource::Limiting;
+/// use gpu_mem::{ErrorKind, Pool, Resource};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let limited = Limiting::new(Pool::new(&device)?, 1024);
+/// let _block = limited.allocate(1000, &stream)?;
+/// assert_eq!(limited.live_bytes(), 1024);
+/// assert_eq!(limited.allocate(1, &stream).unwrap_err().kind(), ErrorKind::OutOfMemory);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[doc(alias = "limiting_resource_adaptor")]
 pub struct Limiting<R> {
@@ -17,26 +33,26 @@ pub struct Limiting<R> {
 }
 
 /// Bytes that count as live until this is dropped.
-struct Charge(Arc<AtomicUsize>, usize);
+struct Counted(Arc<AtomicUsize>, usize);
 
-impl Drop for Charge {
+impl Drop for Counted {
     fn drop(&mut self) {
         self.0.fetch_sub(self.1, Ordering::Relaxed);
     }
 }
 
 impl<R: Resource> Limiting<R> {
-    /// Allows `limit` live bytes.
+    /// Wraps `upstream`, and allows at most `limit` live bytes.
     pub fn new(upstream: R, limit: usize) -> Self {
         Self { upstream, limit, live: Arc::default() }
     }
 
-    /// The limit.
+    /// The most live bytes that it allows.
     pub fn limit(&self) -> usize {
         self.limit
     }
 
-    /// The bytes that count toward it now.
+    /// The bytes that count toward the limit now.
     pub fn live_bytes(&self) -> usize {
         self.live.load(Ordering::Relaxed)
     }
@@ -48,8 +64,8 @@ impl<R: Resource> Limiting<R> {
         if let Err(live) = self.live.fetch_update(Ordering::Relaxed, Ordering::Relaxed, within) {
             fail!(OutOfMemory, "asked for {bytes} bytes with {live} live and a limit of {limit}");
         }
-        let charge = Charge(self.live.clone(), size);
-        Ok(self.upstream.allocate(bytes, stream)?.on_free(move || drop(charge)))
+        let counted = Counted(self.live.clone(), size);
+        Ok(self.upstream.allocate(bytes, stream)?.on_free(move || drop(counted)))
     }
 }
 

@@ -13,10 +13,30 @@ use gpu_core::{Error, Result, Stream};
 use crate::rmm_log::{Action, HEADER};
 use crate::{Allocation, Resource};
 
-/// Writes each allocation and free in RMM's CSV format, which [`rmm_log::read`](crate::rmm_log::read) reads.
+/// An adaptor that logs each allocation and free in RMM's CSV format.
 ///
-/// Times are UTC. Lines are buffered until [`flush`](Self::flush), or until the adaptor and its
-/// allocations are all dropped. A write error never fails an allocation: `flush` reports it.
+/// [`rmm_log::read`](crate::rmm_log::read) reads such a log. Times are UTC. Lines are buffered
+/// until [`flush`](Self::flush), or until the adaptor and its allocations are all dropped. A write
+/// error never fails an allocation: `flush` reports it.
+///
+/// ```
+/// use gpu_mem::resource::Logging;
+/// use gpu_mem::rmm_log::{self, Action};
+/// use gpu_mem::{Pool, Resource};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("allocations.csv");
+/// let logged = Logging::create(Pool::new(&device)?, &path)?;
+/// drop(logged.allocate(512, &stream)?);
+/// logged.flush()?;
+///
+/// let records = rmm_log::read(std::fs::File::open(&path)?)?;
+/// let events: Vec<_> = records.iter().map(|record| (record.action, record.size)).collect();
+/// assert_eq!(events, [(Action::Allocate, 512), (Action::Free, 512)]);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "logging_resource_adaptor")]
 pub struct Logging<R> {
@@ -31,7 +51,7 @@ struct Sink {
 }
 
 impl<R: Resource> Logging<R> {
-    /// Logs to a file, replacing what it held.
+    /// Wraps `upstream`, and logs to the file at `path`, replacing what that held.
     ///
     /// # Errors
     /// The file system's, if the file cannot be made.
@@ -42,7 +62,7 @@ impl<R: Resource> Logging<R> {
         Ok(Self::new(upstream, file))
     }
 
-    /// Logs to `out`.
+    /// Wraps `upstream`, and logs to any writer.
     pub fn new(upstream: R, out: impl Write + Send + 'static) -> Self {
         let mut sink = Sink { out: BufWriter::new(Box::new(out)), failure: None };
         sink.attempt(|out| writeln!(out, "{HEADER}"));

@@ -1,4 +1,4 @@
-//! Where memory comes from: sources, and adaptors that wrap any resource.
+//! Where memory comes from: resources that allocate it, and adaptors that wrap any resource.
 //!
 //! | Here | In RMM |
 //! |---|---|
@@ -7,13 +7,14 @@
 //! | [`Tracking`], [`Statistics`], [`Limiting`], [`Aligned`], [`Logging`] | the adaptors of those names |
 //! | [`Retrying`] | `failure_callback_resource_adaptor` |
 //!
-//! All are handles: a clone shares the original's state, so keep one to read its figures.
+//! The resource that an adaptor wraps is its *upstream*. All of these types are handles: a clone
+//! shares the original's state, so keep one to read its figures.
 //!
-//! ```no_run
+//! ```
 //! use gpu_mem::resource::{Limiting, Statistics};
 //! use gpu_mem::{Buffer, Pool};
 //!
-//! # let device = gpu_core::Device::new(0)?;
+//! # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
 //! # let stream = device.new_stream()?;
 //! let counted = Statistics::new(Limiting::new(Pool::new(&device)?, 1 << 30));
 //! let _scope = gpu_mem::override_resource(&device, counted.clone())?;
@@ -45,15 +46,45 @@ pub use tracking::{Outstanding, Tracking};
 
 use crate::{Allocation, MemoryKind};
 
-/// A stream-ordered source of memory.
+/// An allocator of stream-ordered memory, like RMM's `device_memory_resource`.
 ///
 /// There is no `deallocate`: an [`Allocation`] gives itself back when dropped, and keeps alive
-/// whatever that needs. A source makes one with [`Allocation::from_raw_parts`]; an adaptor passes
-/// on its upstream's, and hears of its end through [`Allocation::on_free`].
+/// whatever that needs. A resource with memory of its own makes one with
+/// [`Allocation::from_raw_parts`]. An adaptor passes on its upstream's, and learns of the free
+/// through [`Allocation::on_free`]:
+///
+/// ```
+/// use std::sync::mpsc::{Sender, channel};
+///
+/// use gpu_mem::gpu_core::Stream;
+/// use gpu_mem::{Allocation, MemoryKind, Pool, Resource, Result};
+///
+/// /// Sends the size of each block that is freed.
+/// struct Reporting(Pool, Sender<usize>);
+///
+/// // SAFETY: it passes on the pool's allocations unchanged.
+/// unsafe impl Resource for Reporting {
+///     fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Allocation> {
+///         let freed = self.1.clone();
+///         Ok(self.0.allocate(bytes, stream)?.on_free(move || _ = freed.send(bytes)))
+///     }
+///
+///     fn kind(&self) -> MemoryKind {
+///         self.0.kind()
+///     }
+/// }
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let (sender, freed) = channel();
+/// drop(Reporting(Pool::new(&device)?, sender).allocate(100, &stream)?);
+/// assert_eq!(freed.try_recv(), Ok(100));
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 ///
 /// # Safety
-/// `allocate` gives an allocation of exactly `bytes` bytes for `stream`'s device, which lies where
-/// `kind` says, at a multiple of [`ALIGNMENT`](crate::ALIGNMENT), unless it is empty.
+/// `allocate` must return exactly `bytes` bytes for `stream`'s device. Unless that is 0, they must
+/// be of the kind that `kind` returns, and start at a multiple of [`ALIGNMENT`](crate::ALIGNMENT).
 #[doc(alias = "device_memory_resource", alias = "allocator")]
 pub unsafe trait Resource: Send + Sync {
     /// Allocates `bytes` bytes, which may be 0, for work queued on `stream` from now on.
@@ -64,13 +95,13 @@ pub unsafe trait Resource: Send + Sync {
     #[track_caller]
     fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Allocation>;
 
-    /// Where its memory lies.
+    /// Whether it gives device, managed or pinned memory.
     fn kind(&self) -> MemoryKind;
 }
 
 macro_rules! through_pointers {
     ($($pointer:ty),*) => {$(
-        // SAFETY: it forwards.
+        // SAFETY: it passes on the allocations and the kind of `R` unchanged.
         unsafe impl<R: Resource + ?Sized> Resource for $pointer {
             #[inline]
             fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Allocation> {
@@ -97,7 +128,8 @@ macro_rules! adaptor {
             }
         }
 
-        // SAFETY: it passes on `bytes` bytes of its upstream's.
+        // SAFETY: `wrap_allocate` returns `bytes` aligned bytes of the upstream's, whose kind this
+        // reports.
         unsafe impl<R: $crate::Resource> $crate::Resource for $name<R> {
             fn allocate(&self, bytes: usize, stream: &Stream) -> Result<$crate::Allocation> {
                 match bytes {

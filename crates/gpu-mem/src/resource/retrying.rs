@@ -7,7 +7,25 @@ use gpu_core::{Device, ErrorKind, Result, Stream};
 
 use crate::{Allocation, Resource};
 
-/// Calls back when its upstream is out of memory, and tries again for as long as that says to.
+/// An adaptor that calls your function when its upstream is out of memory, and then may try again.
+///
+/// ```
+/// use std::sync::Mutex;
+///
+/// use gpu_mem::resource::Retrying;
+/// use gpu_mem::{Pool, Resource};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let pool = Pool::builder(&device).max_size(4 << 20).build()?;
+/// let cache = Mutex::new(vec![pool.allocate(3 << 20, &stream)?]);
+///
+/// // Evicts one entry for each failure, until the cache is empty.
+/// let evicting = Retrying::new(pool.clone(), move |_| cache.lock().unwrap().pop().is_some());
+/// let _block = evicting.allocate(2 << 20, &stream)?;
+/// assert_eq!(pool.live_bytes(), 2 << 20);
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "failure_callback_resource_adaptor")]
 pub struct Retrying<R> {
@@ -15,21 +33,22 @@ pub struct Retrying<R> {
     on_failure: Arc<dyn Fn(&FailedRequest) -> bool + Send + Sync>,
 }
 
-/// What [`Retrying`] tells its callback.
+/// The allocation that ran out of memory, as [`Retrying`] describes it to its callback.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct FailedRequest {
     /// The bytes that were asked for.
     pub size: usize,
-    /// Where.
+    /// The device that they were asked for on.
     pub device: Device,
-    /// How often this request has failed, from 1.
+    /// How many times this request has failed so far, which is 1 in the first call.
     pub attempt: usize,
 }
 
 impl<R: Resource> Retrying<R> {
-    /// `on_failure` returns `true` if it has freed something,
-    /// and `false` to let the error through.
+    /// Wraps `upstream`, and calls `on_failure` each time that it is out of memory.
+    ///
+    /// Return `true` to try again, after freeing something, or `false` to let the error through.
     pub fn new(
         upstream: R,
         on_failure: impl Fn(&FailedRequest) -> bool + Send + Sync + 'static,

@@ -12,14 +12,15 @@ macro_rules! source {
     ($(#[$doc:meta])* $name:ident, $kind:expr) => {
         $(#[$doc])*
         ///
-        /// Each allocation takes tens of microseconds or more, and dropping one blocks until the
-        /// work on it is done. As a [`Pool`](crate::Pool)'s upstream, neither matters.
+        /// Each allocation is a slow driver call, and dropping one blocks until the work on it is
+        /// done. A [`Pool`](crate::Pool) with this as its [upstream](crate::PoolBuilder::upstream)
+        /// pays that only when it grows or shrinks.
         #[derive(Clone, Debug, Default)]
         #[non_exhaustive]
         pub struct $name;
 
         impl $name {
-            /// It serves the device of whichever stream it is given.
+            /// Makes the resource. It allocates for the device of whichever stream it is given.
             pub const fn new() -> Self {
                 Self
             }
@@ -39,19 +40,59 @@ macro_rules! source {
 }
 
 source! {
-    /// Device memory from `cudaMalloc`.
+    /// A resource that allocates device memory as `cudaMalloc` does, with no pooling.
+    ///
+    /// Each buffer is then an allocation of its own to the driver, so compute-sanitizer can see a
+    /// kernel that runs past its end.
+    ///
+    /// ```
+    /// use gpu_mem::Buffer;
+    /// use gpu_mem::resource::Plain;
+    ///
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// let _unpooled = gpu_mem::override_resource(&device, Plain::new())?;
+    /// let _buffer = Buffer::<f32>::zeroed(1024, &stream)?;
+    /// assert_eq!(gpu_mem::default_pool(&device)?.pool_size(), 0);
+    /// # Ok::<(), gpu_mem::Error>(())
+    /// ```
     #[doc(alias = "cudaMalloc", alias = "cuda_memory_resource")]
     Plain, MemoryKind::Device
 }
 
 source! {
-    /// Memory from `cudaMallocManaged`, which the driver migrates to whoever uses it.
+    /// A resource that allocates managed memory as `cudaMallocManaged` does, with no pooling.
+    ///
+    /// The driver migrates that memory to whichever processor uses it.
+    ///
+    /// ```
+    /// use gpu_mem::resource::Managed;
+    /// use gpu_mem::{MemoryKind, Resource};
+    ///
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// assert_eq!(Managed::new().allocate(1024, &stream)?.kind(), MemoryKind::Managed);
+    /// # Ok::<(), gpu_mem::Error>(())
+    /// ```
     #[doc(alias = "cudaMallocManaged", alias = "managed_memory_resource")]
     Managed, MemoryKind::Managed
 }
 
 source! {
-    /// Page-locked host memory from `cudaHostAlloc`. See also [`PinnedBuffer`](crate::PinnedBuffer).
+    /// A resource that allocates page-locked host memory as `cudaHostAlloc` does, with no pooling.
+    ///
+    /// For pooled memory that the host can read and write, use a
+    /// [`PinnedBuffer`](crate::PinnedBuffer).
+    ///
+    /// ```
+    /// use gpu_mem::resource::Pinned;
+    /// use gpu_mem::{MemoryKind, Resource};
+    ///
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// assert_eq!(Pinned::new().allocate(1024, &stream)?.kind(), MemoryKind::Pinned);
+    /// # Ok::<(), gpu_mem::Error>(())
+    /// ```
     #[doc(alias = "cudaHostAlloc", alias = "pinned_host_memory_resource")]
     Pinned, MemoryKind::Pinned
 }

@@ -7,11 +7,11 @@ use gpu_core::{Result, Stream};
 
 use crate::{Allocation, Resource};
 
-/// One figure of [`Statistics`].
+/// The current, peak and total count of bytes or of allocations, from [`Statistics`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counter {
-    /// Live now.
+    /// The amount that is live now.
     pub current: usize,
     /// The most that was live at once.
     pub peak: usize,
@@ -33,7 +33,21 @@ struct Counters {
     allocations: Counter,
 }
 
-/// Counts the bytes that are asked for, and the allocations.
+/// An adaptor that counts the allocations and the bytes that they ask for.
+///
+/// ```
+/// use gpu_mem::resource::Statistics;
+/// use gpu_mem::{Pool, Resource};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let counted = Statistics::new(Pool::new(&device)?);
+/// drop(counted.allocate(300, &stream)?);
+/// let _block = counted.allocate(100, &stream)?;
+/// let bytes = counted.bytes();
+/// assert_eq!((bytes.current, bytes.peak, bytes.total), (100, 300, 400));
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[doc(alias = "statistics_resource_adaptor")]
 pub struct Statistics<R> {
@@ -42,17 +56,17 @@ pub struct Statistics<R> {
 }
 
 impl<R: Resource> Statistics<R> {
-    /// Starts from zero.
+    /// Wraps `upstream`, with all counts at zero.
     pub fn new(upstream: R) -> Self {
         Self { upstream, counters: Arc::default() }
     }
 
-    /// Bytes, as asked for.
+    /// The counts of bytes, as they were asked for and not rounded up.
     pub fn bytes(&self) -> Counter {
         lock(&self.counters).bytes
     }
 
-    /// Allocations that are not empty.
+    /// The counts of allocations. Empty ones are left out.
     pub fn allocations(&self) -> Counter {
         lock(&self.counters).allocations
     }

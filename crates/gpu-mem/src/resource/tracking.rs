@@ -11,7 +11,7 @@ use gpu_core::{DevicePtr, Result, Stream};
 use crate::align::Bytes;
 use crate::{Allocation, Resource};
 
-/// An allocation that has not been freed.
+/// A live allocation, as [`Tracking::outstanding`] lists it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Outstanding {
@@ -24,38 +24,53 @@ pub struct Outstanding {
 }
 
 #[derive(Debug, Default)]
-struct Ledger {
+struct Records {
     next_id: u64,
     live: BTreeMap<u64, Outstanding>,
 }
 
-/// Remembers each live allocation with its caller's source location.
+/// An adaptor that records where in your source each live allocation was made, to find leaks.
+///
+/// ```
+/// use gpu_mem::resource::Tracking;
+/// use gpu_mem::{Pool, Resource};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let tracked = Tracking::new(Pool::new(&device)?);
+/// let (_block, line) = (tracked.allocate(2048, &stream)?, line!());
+/// assert_eq!(tracked.outstanding()[0].location.line(), line);
+/// assert!(tracked.leak_report().unwrap().starts_with("2.00 KiB in 1 allocation at "));
+/// # Ok::<(), gpu_mem::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[doc(alias = "tracking_resource_adaptor")]
 pub struct Tracking<R> {
     upstream: R,
-    ledger: Arc<Mutex<Ledger>>,
+    records: Arc<Mutex<Records>>,
 }
 
 impl<R: Resource> Tracking<R> {
-    /// Starts with none.
+    /// Wraps `upstream`, and tracks the allocations that go through this adaptor.
     pub fn new(upstream: R) -> Self {
-        Self { upstream, ledger: Arc::default() }
+        Self { upstream, records: Arc::default() }
     }
 
     /// The live allocations, oldest first.
     #[doc(alias = "get_outstanding_allocations")]
     pub fn outstanding(&self) -> Vec<Outstanding> {
-        lock(&self.ledger).live.values().cloned().collect()
+        lock(&self.records).live.values().cloned().collect()
     }
 
-    /// Their bytes together.
+    /// The total size of the live allocations, as they were asked for.
     #[doc(alias = "get_allocated_bytes", alias = "get_allocated_size")]
     pub fn live_bytes(&self) -> usize {
-        lock(&self.ledger).live.values().map(|it| it.size).sum()
+        lock(&self.records).live.values().map(|it| it.size).sum()
     }
 
-    /// A line for each source location with live allocations, most bytes first, or `None`.
+    /// A report with a line for each source location that has live allocations, most bytes first.
+    ///
+    /// It is `None` if nothing is live.
     #[doc(alias = "log_outstanding_allocations")]
     pub fn leak_report(&self) -> Option<String> {
         let mut places = BTreeMap::<_, (usize, usize)>::new();
@@ -80,14 +95,14 @@ impl<R: Resource> Tracking<R> {
         let entry =
             Outstanding { ptr: allocation.ptr(), size: bytes, location: Location::caller() };
         let id = {
-            let mut ledger = lock(&self.ledger);
-            ledger.next_id += 1;
-            let id = ledger.next_id;
-            ledger.live.insert(id, entry);
+            let mut records = lock(&self.records);
+            records.next_id += 1;
+            let id = records.next_id;
+            records.live.insert(id, entry);
             id
         };
-        let ledger = self.ledger.clone();
-        Ok(allocation.on_free(move || _ = lock(&ledger).live.remove(&id)))
+        let records = self.records.clone();
+        Ok(allocation.on_free(move || _ = lock(&records).live.remove(&id)))
     }
 }
 

@@ -1,4 +1,5 @@
-//! A capture's memory as allocations of the resource that its buffers would have come from.
+//! The memory of a capture's heap, taken in chunks from the resource that its buffers would have
+//! used.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,17 +17,19 @@ use crate::current::Choice;
 use crate::pool::backing::{Pages, address_of};
 use crate::{Allocation, PendingWork};
 
-/// A pool's chunks go by its own offsets, and are cut, joined and stitched as it would do. Another
-/// resource may promise more of each allocation, such as an alignment, so its chunks stay whole.
+/// A pool's chunks are known by the pool's own offsets, and are cut, joined and stitched as in the
+/// pool. Another resource may promise more of each allocation, such as an alignment, so its chunks
+/// stay whole.
 pub(super) struct Chunks {
     choice: Choice,
     /// By the start of each part.
     chunks: BTreeMap<u64, Arc<Chunk>>,
-    /// Where the next whole chunk is said to start.
+    /// The made-up offset of the next chunk that is not a pool's.
     next: u64,
 }
 
-/// It goes back with the last block that lies on it, after the work on all of them.
+/// One allocation of the resource. It is freed with the last block that lies on it, after the work
+/// on all of them.
 struct Chunk {
     allocation: Allocation,
     home: Timeline,
@@ -76,7 +79,8 @@ impl Source for Chunks {
             }
         };
         if let [run] = &parts[..] {
-            // No block is in a view that starts here, so those of earlier graphs may make way.
+            // No block is in a view that starts here, so the views that earlier graphs made of
+            // these pages may be unmapped.
             self.with_pages(|pages| {
                 for _ in 0..pages.whole_pages(run).count() {
                     pages.retire_views(&parts, || Some(home.fence()));
@@ -107,7 +111,7 @@ impl Source for Chunks {
         Ok(self.with_pages(|pages| pages_in(pages, runs))?.unwrap_or_default())
     }
 
-    /// The pool keeps a view mapped while its pages are live, as the block's chunks keep them.
+    /// The view stays mapped while its pages are live, and the block's chunks keep them live.
     fn stitch(&mut self, runs: &[Range<u64>], size: u64) -> Result<Option<Place>> {
         let stitched = self.with_pages(|pages| {
             pages.find_view(runs, size).map(Ok).or_else(|| {
@@ -123,7 +127,8 @@ impl Source for Chunks {
         let release = move |pending| chunks.iter().for_each(|chunk| chunk.stay_for(&pending));
         let grant =
             move |peer: &Device| to_grant.iter().try_for_each(|it| it.allocation.grant(peer));
-        // SAFETY: the caller vouches for the bytes, and the chunks stay until their work is done.
+        // SAFETY: the caller promises that `place` is ours and that its other uses are ordered.
+        // `release` keeps the chunks until the work is done.
         unsafe {
             Allocation::from_raw_parts(DevicePtr::new(*address), bytes, kind, stream, release)
         }

@@ -19,7 +19,7 @@ type Origin = (Call, usize);
 /// What one capture passes on to the next.
 #[derive(Clone, Default)]
 pub(super) struct Forecast {
-    /// Those of the last capture, if there was one.
+    /// The origins of the last capture's results, if there was a capture.
     results: Option<HashSet<Origin>>,
     /// Whether the last capture had a small result that the one before it did not.
     was_wrong: bool,
@@ -38,8 +38,8 @@ impl Guesses {
         Self { forecast, counts: HashMap::new(), blocks: HashMap::new() }
     }
 
-    /// Whether the next block of `call` may be a result. With it, the graph would have `unshared`
-    /// bytes of the pool.
+    /// Whether the next block of `call` may be a result. `unshared` is how much of the pool the
+    /// graph would hold with that block.
     pub(super) fn may_be_result(&self, call: Call, unshared: u64) -> bool {
         let origin = (call, self.counts.get(call).copied().unwrap_or(0));
         match &self.forecast {

@@ -17,14 +17,14 @@ use crate::{Allocation, align_size};
 
 /// How many of a stream's longest holes are searched for pages.
 const BREADTH: usize = 256;
-/// Free pages below this part of the heap are not worth a view.
+/// Free pages are not worth stitching if they are less than the heap's size divided by this.
 const SLACK_DIVISOR: u64 = 256;
 /// New memory need not bring whole pages, so after this many tries the whole block is asked for.
 const PARTIAL_GROWTHS: usize = 2;
-/// Less would come from among a pool's small blocks.
+/// A smaller growth could come from the pages of a pool's small blocks.
 const LEAST_PARTIAL_GROWTH: u64 = 2 << 20;
 
-/// A block's address, and its parts.
+/// A block's address, and the ranges of the source that hold its bytes.
 pub(super) type Place = (u64, Parts);
 
 /// Where a heap's memory comes from. Ranges that touch may form one block.
@@ -93,7 +93,7 @@ struct Request<'a> {
     capture: &'a Arc<Capture>,
     stream: &'a Stream,
     bytes: usize,
-    /// What it takes of a hole, at least.
+    /// The least that it takes of a hole: `bytes`, rounded up if the source is divisible.
     size: u64,
     class: Class,
 }
@@ -128,7 +128,8 @@ impl<S: Source> Heap<S> {
             Err(error) => Err(error),
         };
         if block.is_err() {
-            // Only the block would have made the graph follow this stream's earlier work there.
+            // With no block, nothing makes the graph wait for this stream's earlier work on the
+            // fresh memory, so it must not stay as a hole.
             self.give_back(&request, &mut fresh);
         }
         block
@@ -140,7 +141,7 @@ impl<S: Source> Heap<S> {
         join(self.holes.0.iter().flat_map(Holes::all).collect())
     }
 
-    /// Their addresses.
+    /// The addresses of the blocks that have not been dropped.
     pub(super) fn live_blocks(&mut self) -> impl Iterator<Item = u64> {
         self.collect_dropped();
         self.live.iter().copied()

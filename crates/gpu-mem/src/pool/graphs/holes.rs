@@ -8,17 +8,18 @@ use gpu_core::internal::order::Frontier;
 
 use crate::pool::ranges::RangeSet;
 
-/// Where a block's bytes have their first address. A stitched block has several parts.
+/// The ranges that hold a block's bytes, at their original addresses. A stitched block has several.
 pub(super) type Parts = Vec<Range<u64>>;
 
 /// Branches of a graph run side by side, so a stream takes a hole only once it follows all the work
-/// on it. Streams go by their timeline's id.
+/// on it. Streams are known by their timeline's id.
 #[derive(Default)]
 pub(super) struct Holes {
-    /// What each stream may take, and others once they follow the frontier.
+    /// Each stream's own holes. Another stream may take them once it follows their frontier.
     by_stream: BTreeMap<u64, (RangeSet, Frontier)>,
     /// Blocks that were used away from their home, oldest first, by the streams that used them.
-    /// They stay apart until some stream follows their work, as merged holes could be nobody's.
+    /// They stay apart until some stream follows their work, since no stream might follow all the
+    /// work on a merged hole.
     crossed: BTreeMap<Vec<u64>, VecDeque<(Parts, Frontier)>>,
 }
 

@@ -30,11 +30,15 @@ use crate::address_space::{AddressSpace, check_pool};
 use crate::current::{Choice, Diversion, current_choice};
 use crate::{Allocation, MemoryKind};
 
-/// Memory for the temporaries of graphs that take turns, such as one for each batch size.
+/// Memory that several graphs share for their temporaries, such as one graph for each batch size.
 ///
-/// Together, its graphs need about as much as the largest of them, and their results. Each launch
-/// follows the earlier launches of the others, on whichever streams. They may come in any order: no
-/// graph overwrites another's results. Clones share the memory.
+/// A *temporary* is a buffer that is made and dropped inside a capture, and a *result* is one that
+/// outlives it. Together, the graphs need about as much memory as the largest one's temporaries,
+/// plus all their results. Clones share the memory.
+///
+/// Each launch waits for the earlier launches of the other graphs, on whichever streams. You may
+/// launch them in any order, since no graph overwrites another's results. The
+/// [guide](crate::guide::graphs) says when to use this rather than [`Stream::capture`].
 ///
 /// ```
 /// # use gpu_mem::{Buffer, GraphMemory, Pool, UninitBuffer, gpu_core::Device};
@@ -60,9 +64,10 @@ use crate::{Allocation, MemoryKind};
 /// ```
 ///
 /// It shares whole pages of 2 MiB, which count as its pool's live bytes while a graph uses them. A
-/// graph does not share the pages that its results lie on. So that results of up to 1 MiB do not
-/// take a page each, they come from the pool if the same calls made the results of the graph before.
-/// The first graph, and one after a change of results, keeps up to 2 MiB of such blocks to itself.
+/// graph does not share the pages that its results lie on. To avoid a page for each small result, a
+/// block of up to 1 MiB comes from the pool instead if the same call made a result in the previous
+/// capture. The first capture, and one that follows a wrong guess, takes its first 2 MiB of small
+/// blocks from the pool.
 ///
 /// # Blocking
 /// Dropping one of its graphs, or a result after its graph, blocks until the work on that memory
@@ -95,7 +100,7 @@ struct Sharing {
 }
 
 impl GraphMemory {
-    /// Takes its memory from `pool` as its graphs need it.
+    /// Makes an empty `GraphMemory`, whose pages will count toward `pool`'s size and its maximum.
     ///
     /// # Errors
     /// `Unsupported` if the device has no [virtual memory](gpu_core::Capability::VirtualMemory);
@@ -106,15 +111,17 @@ impl GraphMemory {
         Ok(Self(Arc::new(Group { pool: pool.clone(), turn, pages, forecast })))
     }
 
-    /// As [`Stream::capture`], and it also reuses [`UninitBuffer`](crate::UninitBuffer)s.
+    /// Captures a graph as [`Stream::capture`] does, with its buffers in this shared memory.
     ///
-    /// What would come from the current resource on the capture's streams comes from here, unless
-    /// that resource gives managed or pinned memory. Such a buffer may lie where a temporary did, so
-    /// **each launch overwrites it**, also if no captured call writes it. Until the first launch,
-    /// using it outside the capture is an `InvalidInput` error. Make inputs beforehand.
+    /// Every buffer that would come from the current resource on the capture's streams comes from
+    /// here, [`UninitBuffer`](crate::UninitBuffer)s included, unless that resource gives managed or
+    /// pinned memory. Such a buffer may lie where a temporary did, so **each launch overwrites
+    /// it**, even if no captured call writes it. Until the first launch, using it outside the
+    /// capture is an `InvalidInput` error. Make inputs beforehand.
     ///
-    /// It first has its pool give back the free pages beyond its initial size, such as those of a
-    /// warm-up run. That blocks until the work on them is done.
+    /// Before capturing, it has its pool give back the free pages beyond its initial size, such as
+    /// those of a warm-up run. That blocks until the work on them is done. Mapping the shared pages
+    /// may block too.
     ///
     /// # Errors
     /// As for [`Stream::capture`]; `WrongDevice`; `OutOfMemory`.
@@ -162,7 +169,8 @@ pub(crate) enum FirstWrite {
     Unknown,
 }
 
-/// A block that the capture of `stream` may reuse, if there is one that this request is for.
+/// Allocates from the heap of `stream`'s capture. `None` means that the caller should allocate as
+/// usual: there is no capture, or this request may not reuse memory in it.
 #[inline]
 #[track_caller]
 pub(crate) fn allocate_in_capture(
@@ -183,7 +191,8 @@ fn allocate_in(
     stream: &Stream,
 ) -> Option<Result<Allocation>> {
     let heaps = capture.attachment::<Mutex<Heaps>>();
-    // Only the capture's thread gets here, so a lock that is taken means a call from a resource.
+    // Only the capture's thread gets here, so if the lock is taken, a resource is allocating on
+    // behalf of this very call.
     let heaps = &mut *heaps.try_lock().ok()?;
     if first_write == FirstWrite::Unknown && heaps.sharing.is_none() {
         return None;

@@ -36,11 +36,11 @@ struct Page {
 /// One capture's mappings.
 pub(super) struct SharedPages {
     list: Arc<Mutex<PageList>>,
-    /// It has taken the pages of the list before this id.
+    /// This capture has already mapped the listed pages whose id is below this.
     next_id: u64,
     space: Arc<AddressSpace>,
     unused: Range<u64>,
-    /// By their first address.
+    /// The mapped pages, by their first address.
     frames: BTreeMap<u64, Arc<Mutex<Frame>>>,
     /// The address of each view, by its pages' first addresses.
     views: HashMap<Parts, u64>,
@@ -59,8 +59,9 @@ impl SharedPages {
         Self { list, next_id: 0, space, unused: 0..0, frames, views }
     }
 
-    /// Takes each page that does not lie in the sorted runs `free` off the list, or exchanges it if
-    /// another graph has it. The graph has not run.
+    /// Makes the pages under this graph's results private. Those are the pages outside the sorted
+    /// runs `free`. One that another graph maps is first exchanged for one that none does, which
+    /// loses nothing, since the graph has not run.
     pub(super) fn set_results_apart(&self, free: &[Range<u64>], stream: &Stream) -> Result<()> {
         let list = &mut *lock(&self.list);
         let (temporary, kept): (Vec<_>, Vec<_>) =
@@ -172,8 +173,8 @@ impl Source for SharedPages {
             self.frames.range(part.start - part.start % self.space.granularity..part.end)
         };
         let frames = Vec::from_iter(parts.iter().flat_map(under).map(|(_, it)| it.clone()));
-        // SAFETY: the frames keep the bytes mapped. The caller vouches for this graph's uses of
-        // them, and the graphs that share them take turns.
+        // SAFETY: the frames keep the bytes mapped. The caller promises that this graph's other
+        // uses of them are ordered, and `Group::turn` orders the graphs that share them.
         unsafe { self.space.allocation(*address, bytes, frames, stream) }
     }
 }
@@ -202,7 +203,7 @@ impl Frame {
 }
 
 impl Drop for Frame {
-    /// Each block has waited for its work before it let go of the frame.
+    /// No work uses the page: each block waited for its own before it dropped the frame.
     fn drop(&mut self) {
         report("unmapping a graph's memory", self.unmap());
     }

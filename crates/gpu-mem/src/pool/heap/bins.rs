@@ -1,17 +1,18 @@
-//! Size classes, and a two-level bitmap of those that have a free block.
+//! The bins that free blocks are sorted into by size, and a two-level bitmap of those that have a
+//! free block.
 
 use super::Units;
 
-/// Each power of two is cut into 64 classes, so blocks in one differ by at most 1.6%.
-const CLASS_BITS: u32 = 6;
-/// Enough for the classes of a heap of fewer than 2^32 units.
+/// Each power of two is cut into 64 bins, so blocks in one differ by at most 1.6%.
+const BIN_BITS: u32 = 6;
+/// Enough for the bins of a heap of fewer than 2^32 units.
 const WORDS: usize = 32;
 
-/// The class of a size. Below 128 units, each size has its own.
+/// The bin of a size. Below 128 units, each size has its own.
 #[inline]
 pub(super) fn bin_of(units: Units) -> usize {
-    let shift = (units | 1 << CLASS_BITS).ilog2() - CLASS_BITS;
-    ((shift as usize) << CLASS_BITS) + (units >> shift) as usize
+    let shift = (units | 1 << BIN_BITS).ilog2() - BIN_BITS;
+    ((shift as usize) << BIN_BITS) + (units >> shift) as usize
 }
 
 #[derive(Debug)]
@@ -33,7 +34,8 @@ impl BinSet {
         self.summary |= 1 << word;
     }
 
-    /// With no branch: whether a list has become empty is hard to predict.
+    /// Removes `bin` if `condition` holds. It has no branch, since whether a list has become empty
+    /// is hard to predict.
     #[inline]
     pub(super) fn remove_if(&mut self, bin: usize, condition: bool) {
         let word = bin / 64 % WORDS;

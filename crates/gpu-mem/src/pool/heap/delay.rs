@@ -1,23 +1,24 @@
-//! In a heap too large for the cache, frees wait a few turns while their nodes are fetched.
+//! In a heap too large for the processor's cache, each free is put off while its nodes are
+//! prefetched.
 //!
-//! Freeing reads a node, then its neighbours, then theirs. Each read would wait for the one
-//! before it, and the arena's lock keeps one free's misses from overlapping the next one's.
+//! Freeing reads a node, then its neighbours, then theirs. Each read would wait for the one before
+//! it, and the arena's lock keeps one free's cache misses from overlapping the next one's.
 
 use super::{BlockId, Heap, NIL};
 use crate::prefetch::prefetch;
 
 /// This many nodes fill a core's own cache.
 pub(super) const CROWDED: usize = 24 << 10;
-/// Turns between two steps of the chain, which is about the time of a miss.
+/// How many frees pass between two reads of that chain. They take about as long as a cache miss.
 const STEP: usize = 2;
 const TURNS: usize = 3 * STEP;
 
-/// Freed blocks that the rest of the heap takes for live, newest first.
+/// Freed blocks that the rest of the heap counts as live, newest first.
 #[derive(Debug, Default)]
 pub(super) struct Delayed([BlockId; TURNS]);
 
 impl Heap {
-    /// Frees a live block, in a crowded heap only a few turns later.
+    /// Frees a live block. In a crowded heap, that happens a few frees later.
     #[inline(always)]
     pub(in crate::pool) fn free_soon(&mut self, mut id: BlockId) {
         if self.nodes.len() > CROWDED {

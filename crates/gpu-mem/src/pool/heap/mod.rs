@@ -6,7 +6,7 @@
 
 mod bins;
 mod delay;
-mod recent;
+mod fast_bins;
 #[cfg(test)]
 mod tests;
 
@@ -18,10 +18,10 @@ use bins::{BinSet, bin_of};
 /// Every offset and size is a multiple of this.
 pub(super) const UNIT: u64 = crate::ALIGNMENT as u64;
 
-/// A size over [`UNIT`]. A heap owns fewer than 2^32 of them.
+/// A size in multiples of [`UNIT`]. A heap owns fewer than 2^32 units.
 pub(super) type Units = u32;
 
-/// `size` rounded up, unless no heap is that large.
+/// `size` in units, rounded up, or `None` if no heap is that large.
 #[inline]
 pub(super) fn units_of(size: u64) -> Option<Units> {
     size.div_ceil(UNIT).try_into().ok()
@@ -35,11 +35,11 @@ pub(super) const MAX_NODES: BlockId = 1 << 31;
 
 /// Ends every list. Its node takes the writes to missing neighbours, which saves branches.
 const NIL: BlockId = 0;
-// A node's `bin`, unless it is free.
+// The values of `bin` in nodes that are not free.
 const LIVE: u16 = u16::MAX;
 const GAP: u16 = u16::MAX - 1;
 
-/// Two fill a cache line.
+/// One block or gap. Two nodes fill a cache line.
 #[derive(Clone, Copy, Debug)]
 #[repr(align(32))]
 struct Node {
@@ -65,12 +65,13 @@ pub(super) struct Heap {
     nodes: Vec<Node>,
     /// Nodes to reuse, linked by `next_free`.
     unused: BlockId,
-    recent: recent::Shelves,
+    fast_bins: fast_bins::FastBins,
     delayed: delay::Delayed,
     occupied: BinSet,
-    /// Only as many as the owned bytes could need, so that a stream with little costs little.
+    /// The first free block of each bin. There are only as many as the owned bytes could need, so
+    /// that a stream with little costs little.
     heads: Vec<BlockId>,
-    /// By offset.
+    /// The gaps, by offset.
     gaps: BTreeMap<u64, BlockId>,
     owned_bytes: u64,
 }
@@ -89,7 +90,7 @@ impl Default for Heap {
         Self {
             nodes: vec![Node { above: 1, ..nil }, Node { offset: 0, bin: GAP, ..nil }],
             unused: NIL,
-            recent: recent::Shelves::default(),
+            fast_bins: fast_bins::FastBins::default(),
             delayed: delay::Delayed::default(),
             occupied: BinSet::new(),
             heads: Vec::new(),
@@ -100,7 +101,8 @@ impl Default for Heap {
 }
 
 impl Heap {
-    /// A block and its offset. It may overlook a free one that is under 2% larger.
+    /// Allocates a block, and returns it with its offset. It may miss a free block that fits but is
+    /// under 2% larger than the request.
     #[inline(always)]
     pub(super) fn allocate(&mut self, units: Units) -> Option<(BlockId, u64)> {
         let id = self.good_fit(units)?;
@@ -197,7 +199,8 @@ impl Heap {
         (node.offset, node.units, node.below) = (offset, node.units.wrapping_add(units), below);
     }
 
-    /// Moves a free block whose size has changed to its class. A large one mostly stays.
+    /// Moves a free block whose size has changed to the right bin. A large one mostly stays in its
+    /// bin.
     #[inline(always)]
     fn rebin(&mut self, id: BlockId) {
         let Node { units, bin, .. } = *self.node(id);
@@ -317,7 +320,7 @@ impl Heap {
         self.gaps.values().flat_map(beside).filter(|id| self.node(*id).is_free())
     }
 
-    /// The free blocks of at least `size` bytes, the smallest classes first.
+    /// The free blocks of at least `size` bytes, the smallest bins first.
     pub(super) fn free_blocks(&self, size: u64) -> impl Iterator<Item = BlockId> {
         std::iter::successors(units_of(size).map(bin_of), |bin| self.occupied.first_above(*bin))
             .flat_map(|bin| self.list(bin))

@@ -65,14 +65,16 @@ fn step(heap: &mut Heap, model: &mut Model, (action, pick, units): (u8, usize, u
         },
         3 => {
             let units = units as Units;
-            if let Some((id, offset)) = heap.take_recent(units).or_else(|| heap.allocate(units)) {
+            if let Some((id, offset)) =
+                heap.take_from_fast_bin(units).or_else(|| heap.allocate(units))
+            {
                 model.change(&(offset..offset + size), Cell::Free, Cell::Live);
                 model.live.push((id, offset..offset + size));
             }
         }
         4..=6 if !model.live.is_empty() => {
             let (id, range) = model.live.swap_remove(pick % model.live.len());
-            if heap.shelve(id, units_of(range.end - range.start).unwrap()).is_none() {
+            if heap.free_to_fast_bin(id, units_of(range.end - range.start).unwrap()).is_none() {
                 heap.free_soon(id);
             }
             model.change(&range, Cell::Live, Cell::Free);
