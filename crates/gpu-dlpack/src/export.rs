@@ -12,20 +12,25 @@ use crate::memory::Owner;
 use crate::order::for_any_thread;
 use crate::{Location, Tensor};
 
-/// A tensor that is ready for its consumer. Dropping it takes the offer back.
+/// A tensor that is ready to be handed to another library, the *consumer*, through DLPack.
 ///
-/// The consumer's work follows ours if it is queued on the stream that was named, and the host
-/// does not wait. Our later work, and the memory's reuse, follow what is queued there by then.
+/// [`into_raw`](Self::into_raw) gives the pointer to pass on. Dropping it instead cancels the
+/// export. The [guide](crate::guide::exchange) has an example with streams.
 ///
-/// With no stream, it depends on the memory:
+/// # Ordering
+/// If the export names the consumer's stream, the work queued there follows ours, and the host does
+/// not wait. Our later work, and the reuse of the memory, follow whatever the consumer has queued
+/// there by that time.
 ///
-/// | Memory | The consumer's work | After the deleter |
+/// With no stream, the ordering depends on the memory:
+///
+/// | Memory | The consumer's work | After its deleter and our last view, the memory |
 /// |---|---|---|
-/// | The host's | Follows ours, as the export blocks | Is reused at once |
-/// | The host's, pinned by these crates | The same | Waits for the legacy default stream |
-/// | A device's, from a pool | Is not ordered with ours | Waits for a trim or recovery |
-/// | A device's, from elsewhere in these crates | The same | Is freed after the device is synchronised |
-/// | A device's, imported | The same | Goes back to its producer |
+/// | The host's | Follows ours, as the export blocks | Is freed at once |
+/// | The host's, pinned by these crates | Follows ours, as the export blocks | Is reused after the legacy default stream's work |
+/// | A device's, from a pool | Is not ordered with ours | Is reused only once the pool synchronises the device: in a trim, or when it runs out |
+/// | A device's, from elsewhere in these crates | Is not ordered with ours | Is freed after the device is synchronised |
+/// | A device's, imported | Is not ordered with ours | Goes back to its producer |
 #[derive(Debug)]
 #[must_use = "the consumer gets nothing until `into_raw`"]
 #[doc(alias = "DLManagedTensor", alias = "DLManagedTensorVersioned")]
@@ -39,8 +44,9 @@ pub struct Export {
 #[derive(Debug)]
 pub(crate) enum Consumer {
     Unnamed,
-    /// The stream that the memory was allocated on. A borrow of it is kept, since its end would
-    /// take the stream's last fence.
+    /// The stream that the memory was allocated on. If that is a borrowed stream, the borrow is
+    /// kept: ending it would record the stream's last fence before the consumer has queued its
+    /// work.
     AtHome {
         _borrow: Option<Stream>,
     },
@@ -51,7 +57,20 @@ pub(crate) enum Consumer {
 }
 
 impl Tensor {
-    /// Exports it read-only, for work on the `consumer` stream. See [`Export`] for the ordering.
+    /// Exports it through DLPack as read-only, for work on the `consumer` stream.
+    ///
+    /// The tensor stays usable. See [`Export`] for the ordering.
+    ///
+    /// ```
+    /// use gpu_dlpack::Tensor;
+    ///
+    /// let tensor = Tensor::from(vec![1u8, 2, 3]);
+    /// let managed = tensor.to_dlpack(None)?.into_raw();
+    /// // SAFETY: it is a DLPack tensor, and nobody else deletes it.
+    /// let imported = unsafe { Tensor::from_dlpack(managed, None) }?;
+    /// assert!(imported.is_read_only() && imported.ptr() == tensor.ptr());
+    /// # Ok::<(), gpu_dlpack::Error>(())
+    /// ```
     ///
     /// # Errors
     /// `WrongDevice` if the stream's device cannot reach the tensor; `Capturing` if another library
@@ -63,9 +82,25 @@ impl Tensor {
         Ok(Export::new(self.clone(), consumer, DlpackFlags::READ_ONLY))
     }
 
-    /// Hands it over, for writing too unless it is read-only. See [`Export`] for the ordering.
+    /// Exports it through DLPack and gives it up, so that the consumer may write it.
     ///
-    /// A region stays usable meanwhile. The consumer is then to it what another process is.
+    /// A read-only tensor stays read-only. See [`Export`] for the ordering.
+    ///
+    /// If it views a gpu-shm region, the region stays usable, and the consumer's writes may race
+    /// with yours as another process's would.
+    ///
+    /// ```
+    /// use gpu_dlpack::{ErrorKind, Tensor};
+    ///
+    /// let tensor = Tensor::from(vec![1u8, 2, 3]);
+    /// let other_view = tensor.clone();
+    /// let (error, tensor) = tensor.into_dlpack(None).unwrap_err().into_parts();
+    /// assert_eq!(error.kind(), ErrorKind::Busy);
+    ///
+    /// drop(other_view);
+    /// assert!(tensor.into_dlpack(None).is_ok());
+    /// # Ok::<(), gpu_dlpack::Error>(())
+    /// ```
     ///
     /// # Errors
     /// As for [`to_dlpack`](Self::to_dlpack); `Busy` if it is writable and another tensor views the
@@ -81,7 +116,9 @@ impl Tensor {
         }
     }
 
-    /// As [`into_dlpack`](Self::into_dlpack), while this tensor and its other views live on.
+    /// Exports it through DLPack for writing, while this tensor and its other views stay usable.
+    ///
+    /// A read-only tensor stays read-only. See [`Export`] for the ordering.
     ///
     /// # Safety
     /// Until the deleter has run, the consumer's accesses do not race with those through other
@@ -153,11 +190,12 @@ impl Export {
         };
         let range = || tensor.range_in(allocation);
         match &self.consumer {
-            // The loan sees to it.
+            // The loan orders later uses after the consumer's.
             Consumer::AtHome { .. } | Consumer::Elsewhere { .. } => {}
             // Nothing of ours would ever synchronise the device for imported memory.
             Consumer::Unnamed if matches!(tensor.view.memory.owner, Owner::Foreign(_)) => {}
-            // Consumers never name one for pinned memory; held, it would only pile up.
+            // Consumers never name a stream for pinned memory. Holding it until the device is
+            // synchronised would only let it pile up.
             Consumer::Unnamed if tensor.device().is_none() => {
                 let is_read_only = self.flags.contains(DlpackFlags::READ_ONLY);
                 let access = if is_read_only { Access::Read } else { Access::Write };
@@ -169,7 +207,9 @@ impl Export {
     }
 }
 
-/// A tensor that was not handed over. `?` makes it an [`Error`].
+/// The error of an export that consumes its tensor, which gives that tensor back.
+///
+/// `?` turns it into an [`Error`]. [`Tensor::into_dlpack`] has an example.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", self.0.0)]
 pub struct ExportError(Box<(Error, Tensor)>);
@@ -179,12 +219,12 @@ impl ExportError {
         Self(Box::new((error, tensor)))
     }
 
-    /// What went wrong.
+    /// The kind of the error.
     pub fn kind(&self) -> ErrorKind {
         self.0.0.kind()
     }
 
-    /// Why, and the tensor as it was.
+    /// Returns the error, and the tensor that was not exported.
     pub fn into_parts(self) -> (Error, Tensor) {
         *self.0
     }

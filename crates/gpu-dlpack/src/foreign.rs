@@ -11,23 +11,24 @@ use gpu_mem::internal::order::PendingWorkExt;
 use gpu_mem::{Allocation, MemoryKind, PendingWork};
 
 use crate::Location;
-use crate::reaper::{self, Keeper};
+use crate::reaper::{self, KeepAlive};
 
 pub(crate) struct Foreign {
     /// The stream in whose order its owner uses it, unless the owner's work is done.
     stream: Option<Stream>,
-    /// Moves into the allocation. Until then we have queued nothing, and it can go at once.
-    keeper: Mutex<Option<Keeper>>,
+    /// Moves into the allocation when that is made. Until then we have queued no work, so it may be
+    /// dropped at once.
+    keep_alive: Mutex<Option<KeepAlive>>,
     allocation: OnceLock<Allocation>,
 }
 
 impl Foreign {
     /// # Safety
-    /// The bytes that `track` will be given are valid until `keeper` is dropped, and their owner's
-    /// work on them is done or is queued on `stream`.
+    /// The bytes that `track` will be given are valid until `keep_alive` is dropped, and their
+    /// owner's work on them is done or is queued on `stream`.
     #[inline]
-    pub(crate) unsafe fn new(keeper: Keeper, stream: Option<Stream>) -> Self {
-        Self { stream, keeper: Mutex::new(Some(keeper)), allocation: OnceLock::new() }
+    pub(crate) unsafe fn new(keep_alive: KeepAlive, stream: Option<Stream>) -> Self {
+        Self { stream, keep_alive: Mutex::new(Some(keep_alive)), allocation: OnceLock::new() }
     }
 
     pub(crate) fn stream(&self) -> Option<&Stream> {
@@ -39,7 +40,7 @@ impl Foreign {
         self.allocation.get()
     }
 
-    /// Begins to order the device work on it.
+    /// Returns the allocation that orders the device work on it, and makes that on first use.
     pub(crate) fn track(
         &self,
         addresses: Range<usize>,
@@ -49,7 +50,8 @@ impl Foreign {
         if let Some(allocation) = self.allocation() {
             return Ok(allocation);
         }
-        // A new stream ends with this call, so that every use is tracked.
+        // With no producer's stream, the home is a new stream that is dropped at once. No use is
+        // then at home, so every use is tracked.
         let new_stream = || location.device().unwrap_or(user).new_stream();
         let home = self.stream.clone().map_or_else(new_stream, Ok)?;
         let kind = match location {
@@ -58,10 +60,12 @@ impl Foreign {
             _ => MemoryKind::Device,
         };
         Ok(self.allocation.get_or_init(|| {
-            let (stream, keeper) = (self.stream.clone(), Mutex::new(lock(&self.keeper).take()));
-            let release = move |pending| give_back(&pending, stream, lock(&keeper).take());
+            let (stream, keep_alive) =
+                (self.stream.clone(), Mutex::new(lock(&self.keep_alive).take()));
+            let release = move |pending| give_back(&pending, stream, lock(&keep_alive).take());
             let start = DevicePtr::new(addresses.start as u64);
-            // SAFETY: the promise made to `new`; the keeper goes only once the work is done.
+            // SAFETY: `new` was promised that the bytes are valid until `keep_alive` is dropped,
+            // and ready on `home`. `release` drops `keep_alive` only once the work is done.
             let allocation =
                 unsafe { Allocation::from_raw_parts(start, addresses.len(), kind, &home, release) };
             // Its owner may go on queueing work there.
@@ -73,7 +77,7 @@ impl Foreign {
     }
 }
 
-fn give_back(pending: &PendingWork, stream: Option<Stream>, keeper: Option<Keeper>) {
+fn give_back(pending: &PendingWork, stream: Option<Stream>, keep_alive: Option<KeepAlive>) {
     let fences: Vec<_> = pending.fences().filter(|fence| !fence.seen_done()).collect();
     // The owner may still have the memory, and its next work must follow ours on other streams.
     if let Some(stream) = stream.filter(|_| pending.is_elsewhere()) {
@@ -81,7 +85,7 @@ fn give_back(pending: &PendingWork, stream: Option<Stream>, keeper: Option<Keepe
         let ordered = stream.submit(|submission| events.try_for_each(|it| submission.wait(it)));
         report("ordering a tensor's producer after our work", ordered);
     }
-    if let Some(keeper) = keeper {
-        reaper::drop_after(fences, keeper);
+    if let Some(keep_alive) = keep_alive {
+        reaper::drop_after(fences, keep_alive);
     }
 }

@@ -11,7 +11,7 @@ use gpu_core::{DType, Element, Result, fail};
 pub(crate) struct Format {
     pub dtype: DType,
     pub raw: DLDataType,
-    /// An element of less than a whole number of bytes has whole bytes to itself.
+    /// Whether an element whose bits are not a whole number of bytes is padded to whole bytes.
     pub is_padded: bool,
 }
 
@@ -106,7 +106,7 @@ impl Format {
             .map(isize::unsigned_abs)
     }
 
-    /// As in C, where a complex number is aligned like its parts.
+    /// The alignment in bytes. It is as in C, where a complex number is aligned like its parts.
     #[inline]
     pub(crate) fn alignment(self) -> usize {
         let part = self.raw.bits >> u8::from(self.raw.code == DLDataTypeCode::COMPLEX);

@@ -17,7 +17,7 @@ macro_rules! raw_view {
     ($name:ident -> $view:ident) => {
         /// # Safety
         /// Unless it has no elements, `layout` at `address` is inside one allocation, and aligned
-        /// for `T`. A mutable one does not overlap itself.
+        /// for `T`. For a mutable view, no two elements have the same address.
         pub(crate) unsafe fn $name<T>(address: usize, layout: &Layout) -> $view<T, IxDyn> {
             if layout.len() == 0 {
                 // SAFETY: nothing is ever reached through it.
@@ -26,7 +26,8 @@ macro_rules! raw_view {
                 };
             }
             let (shape, lowest) = upwards::<T>(address, layout);
-            // SAFETY: the caller's.
+            // SAFETY: the caller promises that the layout is aligned and inside one allocation, and
+            // `upwards` describes the same elements with no negative stride.
             let mut view = unsafe { $view::from_shape_ptr(shape, lowest) };
             for (axis, _) in layout.strides.iter().enumerate().filter(|(_, stride)| **stride < 0) {
                 view.invert_axis(Axis(axis));
@@ -50,20 +51,33 @@ fn upwards<T>(address: usize, layout: &Layout) -> (StrideShape<IxDyn>, *mut T) {
 /// Views of host memory, pinned or not. Each blocks until the device work on the tensor is done.
 ///
 /// All give `WrongDevice` for a device's tensor, `InvalidInput` if `T` is not its type, and
-/// `InvalidData` if the bits of an element are not a `T`, as with a `bool` of 2.
+/// `InvalidData` if an element is not a valid `T`, such as a `bool` of 2.
 impl Tensor {
-    /// Its elements, with no copy.
+    /// Borrows a host tensor as an ndarray view, with no copy.
+    ///
+    /// ```
+    /// use gpu_dlpack::Tensor;
+    ///
+    /// let mut tensor = Tensor::from(vec![1.0f32, 2.0]);
+    /// tensor.view_mut::<f32>()?[0] = 5.0;
+    /// assert_eq!(tensor.view::<f32>()?.sum(), 7.0);
+    /// assert!(tensor.view::<i32>().is_err());
+    /// # Ok::<(), gpu_dlpack::Error>(())
+    /// ```
     ///
     /// # Errors
     /// `PermissionDenied` if others may write it, as with a region or an imported tensor. Copy
     /// those with [`to_host_array`](Self::to_host_array), or use [`view_shared`](Self::view_shared).
     pub fn view<T: Element>(&self) -> Result<ArrayViewD<'_, T>> {
         self.check_not_shared()?;
-        // SAFETY: only this tensor's views have the memory, and a write needs the only one.
+        // SAFETY: no other library has the memory. Writing it takes `&mut` on its only view, which
+        // the borrow of `self` rules out.
         unsafe { self.view_shared() }
     }
 
-    /// Its elements, for writing. Nothing else can view them meanwhile:
+    /// Borrows a host tensor as a mutable ndarray view, with no copy.
+    ///
+    /// Nothing else can view the elements meanwhile:
     ///
     /// ```compile_fail,E0502
     /// # fn f(mut tensor: gpu_dlpack::Tensor) -> gpu_dlpack::Result<()> {
@@ -83,7 +97,7 @@ impl Tensor {
         unsafe { self.view_shared_mut() }
     }
 
-    /// As [`view`](Self::view), also for memory that others may write.
+    /// Borrows a host tensor as an ndarray view, even if another library or process may write it.
     ///
     /// # Safety
     /// Nothing writes these elements while the view lives.
@@ -95,13 +109,14 @@ impl Tensor {
         }
     }
 
-    /// As [`view_mut`](Self::view_mut), also for memory that others have.
+    /// Borrows a host tensor as a mutable ndarray view, even if others have its memory too.
     ///
     /// # Safety
     /// Nothing else reads or writes these elements while the view lives.
     pub unsafe fn view_shared_mut<T: Element>(&mut self) -> Result<ArrayViewMutD<'_, T>> {
         self.check_writable()?;
-        // SAFETY: as in `view_shared`; they may be written, and no two are at one address.
+        // SAFETY: the elements are valid and live as long as `self`, and the caller keeps all other
+        // access out. `check_writable` found them writable, with no two at one address.
         unsafe {
             self.check_viewable::<T>()?;
             Ok(raw_view_mut(self.view.address, &self.view.layout).deref_into_view_mut())

@@ -16,7 +16,7 @@ use crate::layout::{Layout, MAX_AXES};
 use crate::memory::{Memory, Owner};
 use crate::order::for_any_thread;
 use crate::raw::Header;
-use crate::reaper::Keeper;
+use crate::reaper::KeepAlive;
 use crate::tensor::checked_span;
 use crate::{Export, Location, Tensor};
 
@@ -34,20 +34,21 @@ impl<H: Header> Drop for Managed<H> {
 }
 
 impl Tensor {
-    /// Imports a `DLManagedTensorVersioned*`.
+    /// Imports another library's tensor from a `DLManagedTensorVersioned*`, with no copy.
     ///
-    /// It takes charge of the struct, and calls its deleter exactly once: at once after an error, and
-    /// otherwise when the last view is gone and our device work on it is done. That may be on a
-    /// thread of this library, and is never in a CUDA callback.
+    /// It takes ownership of the struct, and calls its deleter exactly once: immediately after an
+    /// error, and otherwise when the last view is gone and our device work on it is done. That may
+    /// be on a thread of this library, and is never in a CUDA callback.
     ///
-    /// `stream` is the one that the producer was told to be ready on, or `None` if its work is done.
-    /// Does not block.
+    /// `stream` is the stream on which the producer has made the tensor ready, or `None` if the
+    /// producer's work on it is done. Does not block. The [guide](crate::guide::exchange) has an
+    /// example.
     ///
     /// # Safety
-    /// `managed` is null or the caller's to delete. The pointers in it that are not null are valid
-    /// for what it describes, and its elements are initialised. All work on them that other
-    /// libraries have queued is done, or is in `stream`'s order; their later work does not race
-    /// with ours.
+    /// `managed` is null, or points to a struct that the caller owns and nobody else will delete.
+    /// The pointers in it that are not null are valid for what it describes, and its elements are
+    /// initialised. All work on them that other libraries have queued is done, or is in `stream`'s
+    /// order; their later work does not race with ours.
     ///
     /// # Errors
     /// The message names the field: `Unsupported` for another major `version`, or an unknown
@@ -55,14 +56,26 @@ impl Tensor {
     /// `data` or `byte_offset`; `WrongDevice` if `stream` is of another device.
     #[inline]
     pub unsafe fn from_dlpack(managed: *mut c_void, stream: Option<&Stream>) -> Result<Self> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller owns this versioned struct, and its elements are ready on `stream`.
         unsafe {
             Managed::<DLManagedTensorVersioned>::new(managed)?.import(stream, |it| Ok(Box::new(it)))
         }
     }
 
-    /// As [`from_dlpack`](Self::from_dlpack), for a `DLManagedTensor*`. That struct is from before
-    /// DLPack 1.0, and always writable.
+    /// Imports a `DLManagedTensor*`, the struct from before DLPack 1.0.
+    ///
+    /// It works as [`from_dlpack`](Self::from_dlpack) does. That struct has no flags, so the tensor
+    /// is always writable.
+    ///
+    /// ```
+    /// use gpu_dlpack::Tensor;
+    ///
+    /// let managed = Tensor::from(vec![1u8, 2, 3]).into_dlpack(None)?.into_raw_legacy()?;
+    /// // SAFETY: it is a `DLManagedTensor`, and nobody else deletes it.
+    /// let imported = unsafe { Tensor::from_dlpack_legacy(managed, None) }?;
+    /// assert_eq!((imported.len(), imported.is_read_only()), (3, false));
+    /// # Ok::<(), gpu_dlpack::Error>(())
+    /// ```
     ///
     /// # Safety
     /// As for [`from_dlpack`](Self::from_dlpack).
@@ -73,21 +86,22 @@ impl Tensor {
         managed: *mut c_void,
         stream: Option<&Stream>,
     ) -> Result<Self> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller owns this legacy struct, and its elements are ready on `stream`.
         unsafe { Managed::<DLManagedTensor>::new(managed)?.import(stream, |it| Ok(Box::new(it))) }
     }
 }
 
 impl<H: Header> Managed<H> {
     /// # Safety
-    /// As for [`Tensor::from_dlpack`], of `header`.
+    /// `header` is null, or is an `H` whose pointers are valid and that nobody else will delete.
     #[inline]
     pub(crate) unsafe fn new(header: *mut c_void) -> Result<Self> {
         if header.is_null() {
             fail!(InvalidInput, "the DLPack tensor is a null pointer");
         }
         let managed = Self(header.cast());
-        // SAFETY: the caller's. Every version starts with its number.
+        // SAFETY: `header` is not null, so it is a valid struct, and every versioned one starts
+        // with its version.
         let version = H::HAS_VERSION.then(|| unsafe { *header.cast() });
         if let Some(DLPackVersion { major, minor }) = version
             && major != DLPACK_MAJOR_VERSION
@@ -106,24 +120,26 @@ impl<H: Header> Managed<H> {
         unsafe { &*self.0 }
     }
 
-    /// `keep` wraps it in what the tensor's memory will hold.
+    /// Makes the tensor. `keep` wraps the struct in the value that the tensor's memory will hold.
     ///
     /// # Safety
-    /// As for [`Tensor::from_dlpack`], of `stream`.
+    /// The elements are initialised. Other libraries' work on them is done or is queued on
+    /// `stream`, and their later work does not race with ours.
     #[inline]
     pub(crate) unsafe fn import(
         self,
         stream: Option<&Stream>,
-        keep: impl FnOnce(Self) -> Result<Keeper>,
+        keep: impl FnOnce(Self) -> Result<KeepAlive>,
     ) -> Result<Tensor> {
         // SAFETY: it is valid, and is forgotten if it is taken.
         let Some(tensor) = (unsafe { Export::take_back(self.0) }) else {
             let (described, flags) = (*self.header().tensor(), self.header().flags());
-            // SAFETY: the caller's, and that of `new`.
+            // SAFETY: `new` was promised valid pointers, which `keep(self)` keeps valid, and the
+            // caller promises that the elements are ready on `stream`.
             return unsafe { foreign_tensor(&described, flags, stream, keep(self)?) };
         };
         std::mem::forget(self);
-        // Whoever had it meanwhile may have queued work.
+        // It is one of our own exports. The library that had it meanwhile may have queued work.
         if let Some(stream) = stream.filter(|stream| !tensor.is_only_used_on(stream))
             && let Err(error) = tensor.note_borrower(stream)
         {
@@ -135,17 +151,17 @@ impl<H: Header> Managed<H> {
 }
 
 /// # Safety
-/// As for [`Tensor::from_dlpack`]; `keeper` keeps what `described` points to.
+/// As for [`Tensor::from_dlpack`]; `keep_alive` keeps what `described` points to.
 unsafe fn foreign_tensor(
     described: &DLTensor,
     flags: DlpackFlags,
     stream: Option<&Stream>,
-    keeper: Keeper,
+    keep_alive: KeepAlive,
 ) -> Result<Tensor> {
     let format =
         Format::from_dlpack(described.dtype, flags.contains(DlpackFlags::IS_SUBBYTE_TYPE_PADDED))?;
     let location = location_of(described.device, stream)?;
-    // SAFETY: the caller's.
+    // SAFETY: the caller promises that `shape` and `strides` are null or have `ndim` numbers.
     let layout = unsafe { layout_of(described) }?;
     let (data, byte_offset) = (described.data as usize, described.byte_offset as usize);
     if data == 0 && layout.len() > 0 {
@@ -158,8 +174,8 @@ unsafe fn foreign_tensor(
     let span = checked_span(address, format, &layout)?;
 
     let stream = stream.map(for_any_thread).transpose()?;
-    // SAFETY: the caller's.
-    let owner = Owner::Foreign(unsafe { Foreign::new(keeper, stream) });
+    // SAFETY: the caller promises that `keep_alive` keeps the bytes, ready on `stream`.
+    let owner = Owner::Foreign(unsafe { Foreign::new(keep_alive, stream) });
     let is_copied = flags.contains(DlpackFlags::IS_COPIED);
     let memory =
         Memory { is_shared: (!is_copied).into(), is_copied, ..Memory::new(span, location, owner) };
@@ -182,7 +198,7 @@ pub(crate) fn location_of(device: DLDevice, stream: Option<&Stream>) -> Result<L
         DLDeviceType::CPU => Location::Host,
         DLDeviceType::CUDAHOST => Location::Pinned,
         DLDeviceType::CUDA => Location::Device(named()?),
-        // Its id may be 0 whatever the device.
+        // DLPack lets managed memory have the id 0, whichever device it is for.
         DLDeviceType::CUDAMANAGED => {
             Location::Managed(stream.map_or_else(named, |it| Ok(it.device()))?)
         }
@@ -208,7 +224,7 @@ unsafe fn layout_of(&DLTensor { ndim, shape, strides, .. }: &DLTensor) -> Result
             "`shape` is at {shape:?} and `strides` at {strides:?}: null or misaligned"
         );
     }
-    // SAFETY: the caller's.
+    // SAFETY: `shape` is aligned and not null, so the caller promises `ndim` numbers there.
     let shape = unsafe { std::slice::from_raw_parts(shape, axes) };
     if shape.iter().any(|len| *len < 0) {
         fail!(InvalidInput, "`shape` {shape:?} has a negative length");
@@ -216,7 +232,7 @@ unsafe fn layout_of(&DLTensor { ndim, shape, strides, .. }: &DLTensor) -> Result
     match strides.is_null() {
         // Before DLPack 1.2 that means C order.
         true => Layout::c_order(bytemuck::cast_slice(shape)),
-        // SAFETY: the caller's.
+        // SAFETY: `strides` is aligned and not null, so the caller promises `ndim` numbers there.
         false => Layout::new(bytemuck::cast_slice(shape), unsafe {
             std::slice::from_raw_parts(strides.cast(), axes)
         }),

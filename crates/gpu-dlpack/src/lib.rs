@@ -7,6 +7,8 @@ pub mod cudarc;
 mod export;
 mod foreign;
 mod format;
+#[cfg(any(doc, doctest))]
+pub mod guide;
 mod host_view;
 mod import;
 mod layout;

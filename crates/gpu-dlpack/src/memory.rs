@@ -14,7 +14,7 @@ use gpu_shm::internal::RegionViewExt;
 
 use crate::foreign::Foreign;
 
-/// Where a tensor's elements lie.
+/// The kind of memory that a tensor is in, and its device if it has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Location {
@@ -29,7 +29,7 @@ pub enum Location {
 }
 
 impl Location {
-    /// The device, unless it is host memory.
+    /// The device that holds the memory, or `None` for host memory, pinned or not.
     #[inline]
     pub fn device(self) -> Option<Device> {
         match self {
@@ -89,7 +89,7 @@ pub(crate) enum Owner {
 }
 
 impl Memory {
-    /// For memory that nobody else has.
+    /// Memory that no other library or process has.
     #[inline]
     pub(crate) fn new(addresses: Range<usize>, location: Location, owner: Owner) -> Self {
         Self { addresses, location, owner, is_shared: false.into(), is_copied: false }
@@ -110,7 +110,7 @@ impl Memory {
         Self::new(addresses, Location::Host, Owner::Host { _elements: Box::new(elements) })
     }
 
-    /// What orders the device work on it, if there can have been any.
+    /// The allocation that orders the device work on it. With `None`, we have queued no such work.
     #[inline]
     pub(crate) fn allocation(&self) -> Option<&Allocation> {
         match &self.owner {
@@ -122,7 +122,8 @@ impl Memory {
         }
     }
 
-    /// What orders the work that `user` is about to do on it, unless no device can reach it.
+    /// The allocation that orders the work which `user` is about to queue, or `None` if no device
+    /// can reach the memory.
     pub(crate) fn allocation_for(&self, user: Device) -> Result<Option<&Allocation>> {
         match &self.owner {
             Owner::Foreign(foreign) if self.location != Location::Host => {

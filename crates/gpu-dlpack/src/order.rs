@@ -1,4 +1,4 @@
-//! A tensor in the order of streams.
+//! Ordering a tensor's uses between streams.
 
 use std::ops::Range;
 
@@ -13,8 +13,8 @@ use gpu_mem::internal::order::AllocationExt;
 use crate::memory::Owner;
 use crate::{Location, Tensor};
 
-/// The stream itself, or for a per-thread default one the legacy stream, which CUDA orders with it.
-/// A deleter may run on any thread.
+/// Replaces a per-thread default stream with the legacy one, which CUDA orders with it. A deleter
+/// may run on any thread, and could not reach the per-thread one there.
 pub(crate) fn for_any_thread(stream: &Stream) -> Result<Stream> {
     match Handle(stream.as_raw()) {
         Handle::PER_THREAD_STREAM => stream.device().legacy_stream(),
@@ -23,10 +23,12 @@ pub(crate) fn for_any_thread(stream: &Stream) -> Result<Stream> {
 }
 
 impl Tensor {
-    /// The stream that it was imported on. Work queued there is in order with its producer's.
+    /// The stream that another library's tensor was imported on, if any.
     ///
-    /// Any other stream may use it too. This one is then made to wait for that work when the
-    /// tensor's last view is dropped.
+    /// Work queued there is in order with the producer's.
+    ///
+    /// Any other stream may use it too. The producer's stream is then made to wait for that work
+    /// when the tensor's last view is dropped.
     pub fn producer_stream(&self) -> Option<&Stream> {
         match &self.view.memory.owner {
             Owner::Foreign(foreign) => foreign.stream(),
@@ -34,8 +36,10 @@ impl Tensor {
         }
     }
 
-    /// Blocks until the device work on it is done: ours, and what its producer and its consumers
-    /// have queued.
+    /// Blocks until the device work on it is done.
+    ///
+    /// That includes what its producer and its consumers have queued on the streams that were named
+    /// for them.
     pub fn synchronize(&self) -> Result<()> {
         match (self.view.memory.allocation(), self.producer_stream()) {
             _ if self.is_empty() => Ok(()),
@@ -44,7 +48,7 @@ impl Tensor {
         }
     }
 
-    /// Its span, as offsets. It is not empty.
+    /// The bytes that it spans, as offsets into `allocation`. The tensor must not be empty.
     pub(crate) fn range_in(&self, allocation: &Allocation) -> Range<usize> {
         let (span, start) = (self.span(), allocation.ptr().address() as usize);
         span.start - start..span.end - start
@@ -60,7 +64,7 @@ impl Tensor {
         Ok(())
     }
 
-    /// Whether `stream` needs no wait for it, and it none for `stream`.
+    /// Whether all of its uses are on `stream`, so that an exchange on that stream needs no wait.
     #[inline]
     pub(crate) fn is_only_used_on(&self, stream: &Stream) -> bool {
         // No fence of a per-thread default stream covers another library's work.
@@ -73,7 +77,7 @@ impl Tensor {
         if self.is_read_only { Access::Read } else { Access::Write }
     }
 
-    fn can_be_lent_to_host(&self) -> bool {
+    fn may_be_viewed_by_host(&self) -> bool {
         self.location() == Location::Pinned && !self.is_shared()
     }
 
@@ -82,7 +86,7 @@ impl Tensor {
         submission: &mut Submission<'a>,
         access: Access,
     ) -> Result<DevicePtr> {
-        if submission.is_capturing() && self.can_be_lent_to_host() {
+        if submission.is_capturing() && self.may_be_viewed_by_host() {
             fail!(
                 Capturing,
                 "a graph cannot use {self:?}, which the host may view during a replay"
@@ -123,12 +127,12 @@ unsafe impl DeviceMemory for Tensor {
     }
 }
 
-// SAFETY: as for `DeviceMemory`.
+// SAFETY: its allocation orders the write, and a read-only or overlapping tensor is refused.
 unsafe impl DeviceMemoryMut for Tensor {
     fn declare_write<'a>(&'a mut self, submission: &mut Submission<'a>) -> Result<DevicePtr> {
         self.check_writable()?;
-        // Another view could be lent to the host meanwhile.
-        if self.can_be_lent_to_host() {
+        // Otherwise the host could read it through another view while the device writes.
+        if self.may_be_viewed_by_host() {
             self.check_unique()?;
         }
         self.declare(submission, Access::Write)

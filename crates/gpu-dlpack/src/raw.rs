@@ -10,7 +10,7 @@ use gpu_core::{Result, fail};
 
 use crate::{Export, ExportError, Tensor};
 
-/// What a pointer of ours points to.
+/// The allocation behind an exported pointer: DLPack's struct, and the export that it describes.
 #[repr(C)]
 struct Raw<H> {
     header: H,
@@ -21,7 +21,7 @@ struct Raw<H> {
 pub(crate) trait Header: ManagedTensorBase + Sized + 'static {
     const HAS_VERSION: bool;
 
-    /// Always the same address, by which we know our own exports.
+    /// Our deleter. Its address is always the same, which is how an import recognises our exports.
     fn our_deleter() -> unsafe extern "C" fn(*mut Self);
 }
 
@@ -52,7 +52,7 @@ unsafe fn delete<H: Header>(header: *mut H) {
     if header.is_null() {
         return;
     }
-    // SAFETY: the caller's.
+    // SAFETY: the caller promises that `into_header` boxed it, and that it is not used again.
     let export = unsafe { Box::from_raw(header.cast::<Raw<H>>()) }.export;
     // A resource's adaptors run users' code.
     let _ = catch_unwind(AssertUnwindSafe(|| {
@@ -63,14 +63,19 @@ unsafe fn delete<H: Header>(header: *mut H) {
 }
 
 impl Export {
-    /// A `DLManagedTensorVersioned*`. Its deleter must be called once, on any thread. The numbers
+    /// Turns it into a `DLManagedTensorVersioned*` for the consumer.
+    ///
+    /// The struct's deleter must be called once, on any thread, or the memory leaks. The numbers
     /// that its `shape` and `strides` point to are the tensor's own, and must not be written.
     #[inline]
     pub fn into_raw(self) -> *mut c_void {
         self.into_header::<DLManagedTensorVersioned>()
     }
 
-    /// As [`into_raw`](Self::into_raw), a `DLManagedTensor*` for consumers from before DLPack 1.0.
+    /// Turns it into a `DLManagedTensor*`, for a consumer from before DLPack 1.0.
+    ///
+    /// The rules of [`into_raw`](Self::into_raw) apply. [`Tensor::from_dlpack_legacy`] has an
+    /// example.
     ///
     /// # Errors
     /// That struct has no flags: `PermissionDenied` for a read-only export, and `Unsupported` for
@@ -121,13 +126,13 @@ impl Export {
         Box::into_raw(Box::write(room, Raw { header, export: self })).cast()
     }
 
-    /// The tensor behind `header`, if we made that and nobody has changed it. Then `header` is gone.
+    /// If `header` is one of our exports and is unchanged, frees it and returns its tensor.
     ///
     /// # Safety
     /// `header` is a valid struct of our major version, and the caller's to delete.
     #[inline]
     pub(crate) unsafe fn take_back<H: Header>(header: *mut H) -> Option<Tensor> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller promises a valid struct of our major version.
         let given = unsafe { &*header };
         let is_ours = given.deleter().is_some_and(|it| std::ptr::fn_addr_eq(it, H::our_deleter()))
             && given.manager_ctx() == header.cast();

@@ -20,19 +20,23 @@ const PACE: Pace = Pace {
 };
 
 /// Keeps memory alive until it is dropped.
-pub(crate) type Keeper = Box<dyn Send>;
+pub(crate) type KeepAlive = Box<dyn Send>;
 
 struct Waiting {
     fences: Vec<Fence>,
-    keeper: Keeper,
+    keep_alive: KeepAlive,
 }
 
-/// Drops `keeper` now if there are no fences, and otherwise on the thread. Does not block.
-pub(crate) fn drop_after(fences: Vec<Fence>, keeper: Keeper) {
+/// Drops `keep_alive` now if there are no fences, and otherwise on the polling thread once they are
+/// done. Does not block.
+pub(crate) fn drop_after(fences: Vec<Fence>, keep_alive: KeepAlive) {
     static POLLER: LazyLock<Poller<Waiting>> =
         LazyLock::new(|| Poller::new("gpu-dlpack-free", PACE));
     if !fences.is_empty() {
-        report("starting the thread that frees tensors", POLLER.add(Waiting { fences, keeper }));
+        report(
+            "starting the thread that frees tensors",
+            POLLER.add(Waiting { fences, keep_alive }),
+        );
     }
 }
 
@@ -42,9 +46,9 @@ impl Job for Waiting {
             self.fences.iter().try_fold(true, |done, fence| Ok(done && fence.is_done()?));
         match report("waiting for the work on a foreign tensor", is_done) {
             Some(false) => return Some(self),
-            Some(true) => drop(self.keeper),
+            Some(true) => drop(self.keep_alive),
             // Work may still be using the memory, so it has to stay.
-            None => std::mem::forget(self.keeper),
+            None => std::mem::forget(self.keep_alive),
         }
         None
     }

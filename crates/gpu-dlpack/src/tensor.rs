@@ -1,4 +1,4 @@
-//! The tensor, and what it says of itself.
+//! The `Tensor` type, its invariant and its getters.
 
 use std::fmt;
 use std::ops::Range;
@@ -12,37 +12,57 @@ use crate::format::Format;
 use crate::layout::Layout;
 use crate::memory::Memory;
 
-/// A typed, strided view of memory on the host or a device. Clones and views share the memory,
-/// and keep it alive.
+/// A typed, strided view of memory on the host or a device.
+///
+/// Clones and views share the memory, and keep it alive. The element type is known only at run
+/// time.
 ///
 /// Make one with `From` of a [`Buffer`](gpu_mem::Buffer), a [`DeviceArray`](gpu_mem::DeviceArray),
-/// a [`GrowableBuffer`](gpu_mem::GrowableBuffer), a [`PinnedBuffer`](gpu_mem::PinnedBuffer), a `Vec`
-/// or an ndarray array; from a region; or with
-/// [`from_dlpack`](Self::from_dlpack).
+/// a [`GrowableBuffer`](gpu_mem::GrowableBuffer), a [`PinnedBuffer`](gpu_mem::PinnedBuffer), a
+/// `Vec` or an ndarray array; with `from_region`, from memory that processes share; or with
+/// [`from_dlpack`](Self::from_dlpack), from another library. None of those copies.
 ///
 /// `&tensor` and `&mut tensor` are kernel arguments, ordered between streams like any buffer. The
 /// kernel gets the address of the first element, so it must follow the [strides](Self::strides)
 /// unless the tensor [is contiguous](Self::is_contiguous).
+///
+/// ```
+/// use gpu_dlpack::gpu_mem::to_device;
+/// use gpu_dlpack::ndarray::{array, s};
+/// use gpu_dlpack::{DType, Tensor};
+///
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
+/// let matrix = Tensor::from(to_device(&array![[1, 2, 3], [4, 5, 6]], &stream)?);
+/// assert_eq!((matrix.dtype(), matrix.device()), (DType::I32, Some(device)));
+/// assert_eq!((matrix.shape(), matrix.strides()), (&[2, 3][..], &[3, 1][..]));
+///
+/// let row = matrix.slice(s![1, ..])?;
+/// drop(matrix); // The view keeps the memory.
+/// assert_eq!(row.to_host_array::<i32>()?, array![4, 5, 6].into_dyn());
+/// # Ok::<(), gpu_dlpack::Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "SharedMemoryTensor", alias = "DLTensor")]
 pub struct Tensor {
-    // Two words, which stay in registers through an exchange.
+    // A tensor is only two words, so that it stays in registers through an export and an import.
     pub(crate) view: Arc<View>,
     pub(crate) is_read_only: bool,
 }
 
 pub(crate) struct View {
     pub memory: Arc<Memory>,
-    /// Of the element at index 0. It is aligned, and every element is inside the memory.
+    /// The address of the element at index 0. It is aligned, and every element is inside the
+    /// memory.
     pub address: usize,
-    /// Contiguous, if elements share bytes.
+    /// It is contiguous if the elements are packed several to a byte.
     pub layout: Layout,
     pub format: Format,
     pub len: usize,
 }
 
-/// The addresses from the lowest byte of such a tensor to its highest. The errors name DLPack's
-/// fields.
+/// Checks a tensor's address, format and layout, and returns the addresses from its lowest byte to
+/// its highest. The errors name DLPack's fields.
 #[inline]
 pub(crate) fn checked_span(
     address: usize,
@@ -77,7 +97,7 @@ pub(crate) fn checked_span(
 }
 
 impl Tensor {
-    /// The caller has checked what `View` requires.
+    /// Makes a tensor with no checks. The arguments must meet the conditions on `View`'s fields.
     #[inline]
     pub(crate) fn new(
         memory: Arc<Memory>,
@@ -90,7 +110,8 @@ impl Tensor {
         Self { view: Arc::new(View { memory, address, layout, format, len }), is_read_only }
     }
 
-    /// A tensor that starts `offset` bytes into the addresses `within`, which are of `memory`.
+    /// Makes a tensor that starts `offset` bytes into `within`, a range of `memory`'s addresses,
+    /// and checks that it stays inside that range.
     pub(crate) fn checked(
         memory: Arc<Memory>,
         within: Range<usize>,
@@ -124,8 +145,10 @@ impl Tensor {
         self.view.format.dtype
     }
 
-    /// How many values of [`dtype`](Self::dtype) one element has: 1, unless it was imported with a
-    /// vector type such as PyTorch's `float4_e2m1fn_x2`.
+    /// The number of [`dtype`](Self::dtype) values in one element.
+    ///
+    /// It is 1, unless the tensor was imported with a vector type such as PyTorch's
+    /// `float4_e2m1fn_x2`.
     pub fn lanes(&self) -> usize {
         self.view.format.raw.lanes.into()
     }
@@ -143,13 +166,13 @@ impl Tensor {
         &self.view.layout.shape
     }
 
-    /// How many elements lie between neighbours on each axis. They may be 0 or negative.
+    /// The distance between neighbours on each axis, in elements. A stride may be 0 or negative.
     #[inline]
     pub fn strides(&self) -> &[isize] {
         &self.view.layout.strides
     }
 
-    /// How many elements it has.
+    /// The number of elements.
     #[inline]
     pub fn len(&self) -> usize {
         self.view.len
@@ -161,24 +184,30 @@ impl Tensor {
         self.len() == 0
     }
 
-    /// The bytes of its elements in a row, as a copy has them.
+    /// The size of its elements in bytes, without any gaps that the strides leave.
     #[doc(alias = "nbytes")]
     pub fn size_in_bytes(&self) -> usize {
         self.view.format.size_of(self.len()).unwrap_or(usize::MAX)
     }
 
-    /// How far its first element is from the start of its buffer, array, region or slot.
+    /// The distance in bytes from the start of the memory that it views to its first element.
+    ///
+    /// For another library's tensor, that memory starts at the lowest byte of the tensor as it was
+    /// imported.
     pub fn byte_offset(&self) -> usize {
         self.view.address - self.view.memory.addresses.start
     }
 
-    /// The address of its first element, with no ordering.
+    /// The address of its first element.
+    ///
+    /// Work that is given this address is not ordered with other uses of the memory. Inside
+    /// [`Stream::submit`](gpu_core::Stream::submit) you get one whose use is.
     #[doc(alias = "data_ptr")]
     pub fn ptr(&self) -> DevicePtr {
         DevicePtr::new(self.view.address as u64)
     }
 
-    /// Where its elements lie.
+    /// Whether it is in host, pinned, device or managed memory.
     #[inline]
     pub fn location(&self) -> Location {
         self.view.memory.location
@@ -190,20 +219,24 @@ impl Tensor {
         self.location().device()
     }
 
-    /// Whether writing is refused.
+    /// Whether it is read-only, so that `&mut` kernel arguments and mutable views of it are
+    /// refused.
     pub fn is_read_only(&self) -> bool {
         self.is_read_only
     }
 
-    /// Whether its memory is a copy: one that its producer made for us, or one from
+    /// Whether its memory is a copy, so that writing it does not change the original.
+    ///
+    /// That is so if its producer flagged it as one, or if it came from
     /// [`to_device_tensor`](Self::to_device_tensor) or [`to_host_tensor`](Self::to_host_tensor).
     #[inline]
     pub fn is_copied(&self) -> bool {
         self.view.memory.is_copied
     }
 
-    /// Whether its elements lie in C order with no gaps. Axes of length 1 may have any stride, and
-    /// an empty tensor is contiguous.
+    /// Whether its elements lie in C order with no gaps.
+    ///
+    /// Axes of length 1 may have any stride, and an empty tensor is contiguous.
     pub fn is_contiguous(&self) -> bool {
         self.view.layout.is_contiguous()
     }
@@ -227,8 +260,8 @@ impl Tensor {
 
     #[inline]
     pub(crate) fn check_unique(&mut self) -> Result<()> {
-        // No weak reference is ever made, so this needs no atomic write. The fence shows us all
-        // that the last other holder did, such as making a new view.
+        // No weak reference is ever made, so this needs no atomic write. The fence makes all that
+        // the last other holder did visible here, such as making a new view.
         let is_one = |count| (count == 1).then(|| fence(Ordering::Acquire)).is_some();
         if is_one(Arc::strong_count(&self.view)) && is_one(Arc::strong_count(&self.view.memory)) {
             return Ok(());

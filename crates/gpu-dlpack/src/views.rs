@@ -11,10 +11,10 @@ use crate::tensor::checked_span;
 
 /// Views. None of them copies, blocks or calls the driver.
 ///
-/// Elements that share bytes (fp6, fp4, int4) pass through whole: a view that would split or
-/// reorder them gives `Unsupported`.
+/// Packed fp6, fp4 and int4 elements share bytes, so a view that would split or reorder them gives
+/// `Unsupported`.
 impl Tensor {
-    /// Part of it, as ndarray's `slice` gives for [`s![…]`](ndarray::s).
+    /// A view of a part of it, chosen with ndarray's [`s![…]`](ndarray::s).
     ///
     /// ```
     /// use gpu_dlpack::Tensor;
@@ -38,7 +38,16 @@ impl Tensor {
         self.with(self.view.address.wrapping_add_signed(offset * size as isize), layout)
     }
 
-    /// The same elements, with axis `axes[i]` as axis `i`.
+    /// A view with the axes reordered, so that its axis `i` is this tensor's axis `axes[i]`.
+    ///
+    /// ```
+    /// use gpu_dlpack::Tensor;
+    /// use gpu_dlpack::ndarray::array;
+    ///
+    /// let transposed = Tensor::from(array![[1, 2, 3], [4, 5, 6]]).permute(&[1, 0])?;
+    /// assert_eq!((transposed.shape(), transposed.strides()), (&[3, 2][..], &[1, 3][..]));
+    /// # Ok::<(), gpu_dlpack::Error>(())
+    /// ```
     ///
     /// # Errors
     /// `InvalidInput` unless each axis is named once.
@@ -47,15 +56,34 @@ impl Tensor {
         self.with(self.view.address, self.view.layout.permute(axes)?)
     }
 
-    /// The same elements, counted in C order, in another shape.
+    /// A view of the same elements, counted in C order, with another shape.
+    ///
+    /// ```
+    /// use gpu_dlpack::Tensor;
+    ///
+    /// let matrix = Tensor::from(vec![1, 2, 3, 4, 5, 6]).reshape(&[2, 3])?;
+    /// assert_eq!(matrix.view::<i32>()?[[1, 0]], 4);
+    /// // The transpose could be flattened only by a copy.
+    /// assert!(matrix.permute(&[1, 0])?.reshape(&[6]).is_err());
+    /// # Ok::<(), gpu_dlpack::Error>(())
+    /// ```
     ///
     /// # Errors
-    /// `InvalidInput` if their number differs, or if no strides can give that shape.
+    /// `InvalidInput` if `shape` has another number of elements, or if it would take a copy.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         self.with(self.view.address, self.view.layout.reshape(shape)?)
     }
 
-    /// It repeated to fill `shape`, by numpy's rules. If elements repeat, the view is read-only.
+    /// A view that repeats it to fill `shape`, by numpy's rules.
+    ///
+    /// If any element repeats, the view is read-only.
+    ///
+    /// ```
+    /// let rows = gpu_dlpack::Tensor::from(vec![1, 2, 3]).broadcast(&[2, 3])?;
+    /// assert_eq!(rows.strides(), [0, 1]);
+    /// assert!(rows.is_read_only());
+    /// # Ok::<(), gpu_dlpack::Error>(())
+    /// ```
     ///
     /// # Errors
     /// `InvalidInput` if the shapes do not fit.
@@ -66,8 +94,20 @@ impl Tensor {
         Ok(wide)
     }
 
-    /// Any view of a contiguous tensor's bytes, whose first element is `offset` bytes into them.
-    /// If it may overlap itself, it is read-only.
+    /// A view of a contiguous tensor's bytes with any type, shape and strides.
+    ///
+    /// Its first element is `offset` bytes into them, and `strides` count elements of `dtype`. If
+    /// its elements may overlap, the view is read-only.
+    ///
+    /// ```
+    /// use gpu_dlpack::ndarray::array;
+    /// use gpu_dlpack::{DType, Tensor};
+    ///
+    /// let signal = Tensor::from(vec![0i32, 1, 2, 3, 4]);
+    /// let windows = signal.as_strided(4, DType::I32, &[3, 2], &[1, 1])?;
+    /// assert_eq!(windows.view::<i32>()?, array![[1, 2], [2, 3], [3, 4]].into_dyn());
+    /// # Ok::<(), gpu_dlpack::Error>(())
+    /// ```
     ///
     /// # Errors
     /// `OutOfBounds` if an element lies outside those bytes; `InvalidInput` if the first is not
@@ -90,14 +130,14 @@ impl Tensor {
         Ok(view)
     }
 
-    /// The same view, which refuses to be written and is exported as read-only.
+    /// Makes this view read-only, also for the consumers that it is exported to.
     #[inline]
     #[must_use]
     pub fn into_read_only(self) -> Self {
         Self { is_read_only: true, ..self }
     }
 
-    /// Every element of the result is one of this tensor's.
+    /// A view with another address and layout, which must name only elements of this tensor.
     fn with(&self, address: usize, layout: Layout) -> Result<Self> {
         checked_span(address, self.view.format, &layout)?;
         Ok(Self::new(

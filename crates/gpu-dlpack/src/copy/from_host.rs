@@ -30,19 +30,19 @@ macro_rules! with_units {
     };
 }
 
-/// `to` has the size of `from`, which has elements. Blocks until the copy is done.
+/// Uploads a host tensor that is not empty to `to`, which has its size. Blocks until that is done.
 pub(super) fn upload(to: SliceMut<'_, u8>, from: &Tensor, stream: &Stream) -> Result<()> {
     from.synchronize()?;
     with_units!(from, |units| upload_units(to, units, stream))
 }
 
-/// Copies a tensor that has elements.
+/// Copies a host tensor that is not empty to `to`, in C order.
 ///
 /// # Safety
-/// `to` has room for it, is apart from it, and has no reference into it.
+/// `to` has room for the tensor and does not overlap it, and no Rust reference points into `to`.
 pub(super) unsafe fn copy(to: *mut u8, from: &Tensor) -> Result<()> {
     from.synchronize()?;
-    // SAFETY: the caller's.
+    // SAFETY: the caller promises room at `to` that is apart from the tensor and not borrowed.
     with_units!(from, |units| unsafe { write_units(to, units) });
     Ok(())
 }

@@ -7,7 +7,7 @@ use gpu_mem::internal::support::PerDevice;
 use super::units::Units;
 use crate::Tensor;
 
-/// As in `gather.cu`. A tensor cannot have more long axes, since each doubles its size.
+/// As in `gather.cu`. No tensor has more axes longer than 1, since each at least doubles its size.
 const AXES: usize = 64;
 const WIDEST_UNIT: usize = 16;
 const THREADS: usize = 256;
@@ -16,7 +16,8 @@ const MAX_BLOCKS: usize = 1 << 16;
 
 static KERNELS: PerDevice<Kernel> = PerDevice::new();
 
-/// Queues a copy of `from`, which has elements, to `to`, which has its size and is apart from it.
+/// Queues a copy of `from`, which is not empty, to `to`, which has its size and does not overlap
+/// it.
 pub(super) fn gather(mut to: SliceMut<'_, u8>, from: &Tensor, stream: &Stream) -> Result<()> {
     let device = stream.device();
     let load = || Module::load(&device, include_str!("gather.ptx"))?.kernel("gather");

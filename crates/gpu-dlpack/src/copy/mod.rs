@@ -19,14 +19,14 @@ use ndarray::{ArrayD, IxDyn};
 use crate::Tensor;
 use crate::memory::Memory;
 
-/// JAX takes host memory with no copy only at this alignment.
+/// The unit of a host copy's memory. JAX copies host memory that is not aligned to 64 bytes.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Line([u8; 64]);
 
 // SAFETY: it is 64 bytes with no padding.
 unsafe impl Zeroable for Line {}
-// SAFETY: as for `Zeroable`.
+// SAFETY: it is 64 bytes with no padding, and any bits are valid.
 unsafe impl Pod for Line {}
 
 /// Copies, always in C order and after all earlier work on the tensor.
@@ -34,10 +34,12 @@ unsafe impl Pod for Line {}
 /// A device's strided tensor is read by a small kernel that ships with this crate. Its first use
 /// loads it, and for that the driver may wait until the device is idle.
 impl Tensor {
-    /// Copies it into a new ndarray array. Blocks until that is done.
+    /// Copies it into a new ndarray array on the host. Blocks until that is done.
+    ///
+    /// [`Tensor`] has an example.
     ///
     /// # Errors
-    /// `InvalidInput` if `T` is not its type; `InvalidData` if the bits of an element are not a `T`.
+    /// `InvalidInput` if `T` is not its type; `InvalidData` if an element is not a valid `T`.
     #[doc(alias = "numpy", alias = "asnumpy")]
     pub fn to_host_array<T: Element>(&self) -> Result<ArrayD<T>> {
         self.view.format.check_is::<T>()?;
@@ -61,8 +63,19 @@ impl Tensor {
             .map_err(|it| Error::new(ErrorKind::Overflow, it))
     }
 
-    /// Copies it into a new array on `stream`'s device, from its current resource.
-    /// It blocks only for a host tensor.
+    /// Copies it into a new typed array on `stream`'s device.
+    ///
+    /// The memory comes from the device's current resource. The copy blocks only for a host tensor.
+    ///
+    /// ```
+    /// use gpu_dlpack::Tensor;
+    ///
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// let on_device = Tensor::from(vec![1u32, 2, 3]).to_device_array::<u32>(&stream)?;
+    /// assert_eq!(on_device.slice(1..)?.to_host(&stream)?, [2, 3]);
+    /// # Ok::<(), gpu_dlpack::Error>(())
+    /// ```
     ///
     /// # Errors
     /// `InvalidInput` if `T` is not its type.
@@ -72,7 +85,21 @@ impl Tensor {
         DeviceArray::from_buffer(self.to_buffer(stream)?, IxDyn(self.shape()))
     }
 
-    /// As [`to_device_array`](Self::to_device_array), for any type.
+    /// Copies it into a new contiguous tensor on `stream`'s device.
+    ///
+    /// It works as [`to_device_array`](Self::to_device_array) does, for any element type.
+    ///
+    /// ```
+    /// use gpu_dlpack::{Location, Tensor};
+    ///
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// let on_device = Tensor::from(vec![1u32, 2, 3]).to_device_tensor(&stream)?;
+    /// assert_eq!(on_device.location(), Location::Device(device));
+    /// let on_host = on_device.to_host_tensor()?;
+    /// assert_eq!(on_host.view::<u32>()?.as_slice(), Some(&[1, 2, 3][..]));
+    /// # Ok::<(), gpu_dlpack::Error>(())
+    /// ```
     #[track_caller]
     #[doc(alias = "contiguous", alias = "cuda", alias = "to_device")]
     pub fn to_device_tensor(&self, stream: &Stream) -> Result<Self> {
@@ -86,7 +113,9 @@ impl Tensor {
         Ok(self.copied_to(Memory::of_allocation(bytes.into_allocation())))
     }
 
-    /// As [`to_host_array`](Self::to_host_array), for any type.
+    /// Copies it into a new contiguous tensor on the host. Blocks until that is done.
+    ///
+    /// Unlike [`to_host_array`](Self::to_host_array), it takes any element type.
     #[doc(alias = "cpu", alias = "to_host")]
     pub fn to_host_tensor(&self) -> Result<Self> {
         let count = self.size_in_bytes().div_ceil(size_of::<Line>());
@@ -97,8 +126,21 @@ impl Tensor {
         Ok(self.copied_to(Memory::of_vec(lines)))
     }
 
-    /// Copies its bytes into `target`, which may be on any device, such as a region's slice.
+    /// Copies its elements, as bytes in C order, into existing memory on any device.
+    ///
     /// It blocks only for a host tensor.
+    ///
+    /// ```
+    /// use gpu_dlpack::Tensor;
+    /// use gpu_dlpack::gpu_mem::Buffer;
+    ///
+    /// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+    /// # let stream = device.new_stream()?;
+    /// let mut batch = Buffer::<u32>::zeroed(4, &stream)?;
+    /// Tensor::from(vec![7u32, 8]).copy_to(batch.slice_mut(2..)?.cast_mut::<u8>()?, &stream)?;
+    /// assert_eq!(batch.to_host(&stream)?, [0, 0, 7, 8]);
+    /// # Ok::<(), gpu_dlpack::Error>(())
+    /// ```
     ///
     /// # Errors
     /// `InvalidInput` unless `target` has [`size_in_bytes`](Self::size_in_bytes) bytes. Under
@@ -137,10 +179,10 @@ impl Tensor {
         target.copy_from(&self.to_buffer::<u8>(&near)?, stream)
     }
 
-    /// Blocks until it is done.
+    /// Copies its elements to the host in C order, and blocks until that is done.
     ///
     /// # Safety
-    /// `to` is host memory with room for its bytes, and has no reference into it.
+    /// `to` is host memory with room for its bytes, and no Rust reference points into that memory.
     pub(crate) unsafe fn copy_to_address(&self, to: *mut u8) -> Result<()> {
         let size = self.size_in_bytes();
         match self.device() {
@@ -148,10 +190,11 @@ impl Tensor {
             Some(device) => {
                 let stream = copy_stream(&device)?;
                 let packed = self.contiguous(&stream)?;
-                // SAFETY: the caller's.
+                // SAFETY: the caller promises room at `to` that no reference points into.
                 unsafe { download_to(to, packed.elements::<u8>(device)?, &stream) }
             }
-            // SAFETY: the caller's, and the source is apart or is a new copy.
+            // SAFETY: the caller promises room at `to` that no reference points into. The source
+            // does not overlap it, or is a new copy.
             None => unsafe {
                 match self.overlaps(to as usize..to as usize + size) {
                     true => from_host::copy(to, &self.to_host_tensor()?),
@@ -166,7 +209,7 @@ impl Tensor {
         span.start < addresses.end && addresses.start < span.end
     }
 
-    /// `T` is its type, or `u8`.
+    /// Copies it into a new buffer. `T` must be its element type, or `u8`.
     #[track_caller]
     fn to_buffer<T: DeviceCopy>(&self, stream: &Stream) -> Result<Buffer<T>> {
         self.fill(UninitBuffer::new(self.size_in_bytes() / size_of::<T>(), stream)?, stream)
@@ -185,7 +228,8 @@ impl Tensor {
         })
     }
 
-    /// Of a contiguous tensor on `device` that has elements. `T` is its type, or `u8`.
+    /// Its elements as a slice. It must be contiguous, on `device` and not empty, and `T` must be
+    /// its element type or `u8`.
     pub(crate) fn elements<T: DeviceCopy>(&self, device: Device) -> Result<Slice<'_, T>> {
         let Some(allocation) = self.view.memory.allocation_for(device)? else {
             fail!(WrongDevice, "{self:?} is not device memory");

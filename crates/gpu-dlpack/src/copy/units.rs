@@ -5,9 +5,9 @@ use crate::Tensor;
 use crate::layout::Layout;
 
 pub(super) struct Units {
-    /// In bytes: a power of two.
+    /// The size of a unit in bytes, a power of two.
     pub width: usize,
-    /// With strides in units, and as few axes as can be.
+    /// The units' layout, with strides in units and as few axes as possible.
     pub layout: Layout,
 }
 

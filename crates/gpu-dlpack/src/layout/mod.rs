@@ -8,7 +8,7 @@ mod views;
 use gpu_core::{Result, fail};
 use smallvec::{SmallVec, smallvec};
 
-/// As in numpy.
+/// The most axes that a tensor may have, which is also numpy's limit.
 pub(crate) const MAX_AXES: usize = 64;
 
 pub(crate) type PerAxis<T> = SmallVec<[T; 5]>;
@@ -67,7 +67,7 @@ impl Layout {
         self.shape.iter().product()
     }
 
-    /// The lengths and strides of the axes along which one can move.
+    /// The lengths and strides of the axes that are longer than 1.
     #[inline]
     pub(crate) fn long_axes(&self) -> impl DoubleEndedIterator<Item = (usize, isize)> {
         self.shape.iter().copied().zip(self.strides.iter().copied()).filter(|(len, _)| *len > 1)
@@ -78,7 +78,8 @@ impl Layout {
         self.len() == 0 || self.long_axes().rev().try_fold(1, follows).is_some()
     }
 
-    /// How many elements' room a layout with elements takes before its first one, and from it on.
+    /// How far a layout that is not empty extends, in elements: below its first element, and from
+    /// that one upwards. `None` means overflow.
     #[inline]
     pub(crate) fn reach(&self) -> Option<(usize, usize)> {
         self.long_axes().try_fold((0usize, 1usize), |(before, from), (len, stride)| {
@@ -90,8 +91,8 @@ impl Layout {
         })
     }
 
-    /// Whether two indices may name one element. Like ndarray, it suspects interleaved axes.
-    /// Its reach must not overflow.
+    /// Whether two indices may name one element. Like ndarray's test, it also says so of some
+    /// interleaved axes that do not overlap. Its reach must not overflow.
     pub(crate) fn may_overlap(&self) -> bool {
         let mut axes: PerAxis<_> =
             self.long_axes().map(|(len, stride)| (stride.unsigned_abs(), len)).collect();

@@ -1,4 +1,5 @@
-//! Layouts over another's elements. Each needs a source whose reach does not overflow.
+//! The layouts of views: slices, permutations, reshapes and broadcasts. The source's `reach` must
+//! not overflow.
 
 use gpu_core::{Result, fail};
 use ndarray::SliceInfoElem;
@@ -12,7 +13,7 @@ fn position(index: isize, len: usize) -> Option<usize> {
 }
 
 impl Layout {
-    /// Also gives how many elements from the old first one the new one lies.
+    /// The sliced layout, and the offset of its first element from this one's, in elements.
     pub(crate) fn slice(&self, parts: &[SliceInfoElem]) -> Result<(Self, isize)> {
         let given = parts.iter().filter(|part| !part.is_new_axis()).count();
         if given != self.shape.len() {
@@ -48,7 +49,7 @@ impl Layout {
                     self.shape
                 );
             };
-            // Only an empty layout's can wrap.
+            // The offset can wrap only if the layout is empty, and is then not used.
             offset = offset.wrapping_add(stride.wrapping_mul(first as isize));
             axis += 1;
         }

@@ -30,7 +30,8 @@ impl Named for DLManagedTensorVersioned {
 /// # Safety
 /// `object` is alive, and the thread is attached.
 pub(super) unsafe fn pointer_in(object: *mut ffi::PyObject, name: &CStr) -> Option<*mut c_void> {
-    // SAFETY: the caller's. The test never raises, and after it neither does the getter.
+    // SAFETY: the caller promises a live object and an attached thread. The test never raises, and
+    // after it neither does the getter.
     unsafe {
         (ffi::PyCapsule_IsValid(object, name.as_ptr()) != 0)
             .then(|| ffi::PyCapsule_GetPointer(object, name.as_ptr()))
@@ -67,7 +68,7 @@ pub(super) fn take<H: Named>(capsule: &Bound<'_, PyCapsule>) -> Option<*mut c_vo
     })
 }
 
-/// Why nothing could be taken.
+/// The exception for a capsule from which `take` got nothing.
 pub(super) fn refusal(capsule: &Bound<'_, PyCapsule>) -> PyErr {
     // SAFETY: the capsule is alive.
     let has_name = |name| unsafe { pointer_in(capsule.as_ptr(), name) }.is_some();

@@ -100,7 +100,7 @@ impl PyTensor {
 
         let make = || {
             let copy = must_copy.then(|| copy_of(tensor, target, consumer.as_ref())).transpose()?;
-            // The consumer may be the host.
+            // The consumer may read it on the host, where no stream orders it.
             if target.device().is_none()
                 || (matches!(target, Location::Managed(_)) && stream.is_none())
             {

@@ -103,21 +103,22 @@ fn from_capsule(
 }
 
 /// # Safety
-/// As for [`Tensor::from_dlpack`].
+/// `header` is null, or is an `H` whose pointers are valid and that nobody else will delete. Its
+/// elements are initialised, and ready on the stream that `stream_of` gives.
 unsafe fn from_header<H: Named>(
     py: Python<'_>,
     header: *mut c_void,
     stream_of: StreamOf<'_>,
     is_cupy: bool,
 ) -> Result<Tensor> {
-    // SAFETY: the caller's.
+    // SAFETY: the caller promises that `header` is null, or a valid `H` that is ours to delete.
     let managed = unsafe { Managed::<H>::new(header) }?;
     let described = *managed.header().tensor();
     if is_cupy && !described.strides.is_null() {
         // SAFETY: CuPy keeps them in the struct's own allocation, and does not read them again.
         let strides =
             unsafe { std::slice::from_raw_parts_mut(described.strides, described.ndim as usize) };
-        // It divides a stride in bytes as an unsigned number, which makes a negative one huge.
+        // CuPy divides a stride in bytes as an unsigned number, which makes a negative one huge.
         let size = i64::from(described.dtype.bits / 8).max(1);
         strides.iter_mut().for_each(|stride| *stride = stride.wrapping_mul(size) / size);
     }
@@ -126,11 +127,12 @@ unsafe fn from_header<H: Named>(
     let keep = |managed| {
         Attached::new(py, managed).map(|it| Box::new(it) as _).map_err(gpu_core::Error::other)
     };
-    // SAFETY: the caller's.
+    // SAFETY: the caller promises that the elements are ready on this stream.
     Ok(unsafe { managed.import(stream.as_ref(), keep) }?)
 }
 
-/// The table of the object's type, if it has one of our major version.
+/// The function table of DLPack's C exchange API, if the object's type has one of our major
+/// version.
 fn exchange_api(object: &Bound<'_, PyAny>) -> PyResult<Option<&'static DLPackExchangeAPI>> {
     let name = intern!(object.py(), "__dlpack_c_exchange_api__");
     let Some(capsule) = object.get_type().getattr_opt(name)? else { return Ok(None) };
@@ -169,7 +171,8 @@ fn from_exchange_api(object: &Bound<'_, PyAny>, api: &DLPackExchangeAPI) -> Resu
     }
 }
 
-/// PyTorch's table exports these as if they were plain tensors.
+/// Refuses a tensor with a gradient, or a lazy conjugation or negation. PyTorch's C exchange API
+/// would export it as if it had none.
 fn refuse_what_would_be_lost(object: &Bound<'_, PyAny>) -> PyResult<()> {
     let py = object.py();
     for (name, remedy) in [

@@ -1,8 +1,9 @@
 //! Tensors as arguments and results of [pyo3](https://docs.rs/pyo3/0.30) 0.30 functions (feature `pyo3`).
 //!
 //! A [`Tensor`] argument takes any object with `__dlpack__`, or a DLPack capsule. A returned one
-//! becomes an object for `torch.from_dlpack` and its likes. Neither copies, nor blocks for a device
-//! tensor. The example `torch_extension` is a whole module.
+//! becomes an object that `torch.from_dlpack`, or any library's `from_dlpack`, accepts. For a
+//! device's tensor neither step blocks, and only the cases under [Results](#results) copy. The
+//! [guide](crate::guide::exchange) shows a whole module.
 //!
 //! ```no_run
 //! use gpu_dlpack::Tensor;
@@ -15,27 +16,30 @@
 //! ```
 //!
 //! # Arguments
-//! PyTorch's come through DLPack's C exchange API. They and CuPy's are imported on their library's
-//! current stream, and all others on the legacy default stream. A PyTorch tensor that requires a
-//! gradient, or has a lazy conjugation or negation, is refused.
+//! PyTorch's and CuPy's tensors are imported on their library's current stream, and all others on
+//! the legacy default stream. PyTorch's come through DLPack's C exchange API. A PyTorch tensor that
+//! requires a gradient, or has a lazy conjugation or negation, is refused.
 //!
-//! A tensor may be dropped on any thread, and that never waits for the interpreter: the object is
-//! then let go by the main thread, or by the next call into the extension.
+//! A tensor may be dropped on any thread, and that never waits for the interpreter: if the thread
+//! is not attached to it, the Python object is released later, by the main thread or by the next
+//! call into the extension.
 //!
 //! # Results
 //! `__dlpack__(stream, max_version, dl_device, copy)` follows the array API standard. The result is
-//! read-only if Rust still has another view of memory that we own. Unless `copy` is `False`, a copy
-//! goes to a consumer that cannot take the tensor itself: a read-only one to a consumer from before
-//! DLPack 1.0, and one with negative strides to PyTorch.
+//! read-only if Rust still has another view of memory that we own. A consumer that cannot take the
+//! tensor itself gets a copy, or an error if `copy` is `False`. That happens when it asks for
+//! another device, when the tensor is read-only and the consumer is from before DLPack 1.0, and
+//! when PyTorch would get negative strides.
 //!
 //! PyTorch and CuPy ignore the read-only flag. PyTorch therefore gets a copy of host memory that
 //! safe Rust may be reading; nothing stops their users from writing any other memory.
 //!
-//! PyTorch names no stream for a pinned tensor. After `.cuda(non_blocking=True)` on another stream
+//! PyTorch names no stream for a pinned tensor. After `.cuda(non_blocking=True)` on a stream other
 //! than its default one, keep the tensor until the copy is done.
 //!
 //! A stream must outlive the tensors that were exchanged on it. PyTorch's and JAX's own always do,
-//! and CuPy's are kept alive. Work on tensors is refused while one of them is capturing a graph.
+//! and CuPy's are kept alive. Work on tensors is refused while their stream is being captured into
+//! a graph.
 
 mod capsule;
 mod export;
@@ -49,10 +53,10 @@ use pyo3::exceptions::{PyBufferError, PyIndexError, PyMemoryError, PyRuntimeErro
 
 use crate::Tensor;
 
-/// What a `#[pyfunction]` can return, with `?` on both our results and pyo3's.
+/// The result type for a `#[pyfunction]`, in which `?` works on both our errors and pyo3's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// An error on its way to Python.
+/// An error that pyo3 raises as a Python exception, whose class follows from the [`ErrorKind`].
 ///
 /// | Kind | Exception |
 /// |---|---|
@@ -91,8 +95,10 @@ impl From<Error> for PyErr {
     }
 }
 
-/// The stream on which Python expects work on an argument: its
-/// [producer's](Tensor::producer_stream), or else its device's legacy default stream.
+/// The stream to queue work on, so that it is in order with the Python code that passed `tensor`.
+///
+/// That is its [producer's stream](Tensor::producer_stream), or else its device's legacy default
+/// stream.
 ///
 /// # Errors
 /// `WrongDevice` for a host tensor.

@@ -1,8 +1,8 @@
-//! Letting go of Python's things from any thread, at any time.
+//! Dropping Python's objects and producers' structs from any thread, at any time.
 //!
 //! A producer's deleter takes the interpreter's lock. On another thread that can deadlock, and
-//! while the interpreter exits it aborts the process. So such things are dropped by a capsule:
-//! pyo3 puts off a capsule's end until some thread is attached, and we ask the main one to attach.
+//! while the interpreter exits it aborts the process. So such values are held by a capsule: pyo3
+//! puts off releasing a capsule until some thread is attached, and we ask the main one to attach.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCFunction;
 
-use crate::reaper::Keeper;
+use crate::reaper::KeepAlive;
 
 /// Drops a value while attached to the interpreter, or never if that has exited.
 pub(super) struct Attached(Option<Py<PyAny>>);
@@ -33,12 +33,14 @@ impl Attached {
         unsafe extern "C" fn destroy(capsule: *mut ffi::PyObject) {
             // SAFETY: it is the box below, and Python calls this once.
             drop(unsafe {
-                Box::<Keeper>::from_raw(ffi::PyCapsule_GetPointer(capsule, std::ptr::null()).cast())
+                Box::<KeepAlive>::from_raw(
+                    ffi::PyCapsule_GetPointer(capsule, std::ptr::null()).cast(),
+                )
             });
             HAS_DROPPED.set(true);
         }
         watch_for_exit(py)?;
-        let value = Box::into_raw(Box::<Keeper>::new(Box::new(value)));
+        let value = Box::into_raw(Box::<KeepAlive>::new(Box::new(value)));
         // SAFETY: the capsule owns the box if it was made, and otherwise we do.
         let capsule = unsafe {
             let capsule = ffi::PyCapsule_New(value.cast(), std::ptr::null(), Some(destroy));

@@ -1,4 +1,4 @@
-//! Python's numbers for streams.
+//! Turning the integers by which Python names streams into `Stream`s.
 
 use std::panic::AssertUnwindSafe;
 
@@ -19,7 +19,7 @@ const PER_THREAD: i64 = 2;
 /// No handle lies in the first page.
 const LEAST_HANDLE: i64 = 4096;
 
-/// The module, if the program has imported it.
+/// The `cupy` module, if the program has imported it.
 pub(super) fn cupy(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
     static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
     let module = MODULES.import(py, "sys", "modules")?.get_item(intern!(py, "cupy"))?;
@@ -52,7 +52,8 @@ pub(super) fn from_handle(py: Python<'_>, device: &Device, handle: i64) -> Resul
         let (stream, current) = cupy_stream(&cupy(py).ok()??, device).ok()?;
         (current == handle).then(|| Attached::new(py, stream.unbind()).ok())
     };
-    // SAFETY: Python code that names a stream answers for it, as the module's docs say.
+    // SAFETY: the Python code that names a stream keeps it alive while tensors use it, as the
+    // `pyo3` module's docs require.
     Ok(unsafe {
         borrow_shared(device, handle as RawStream, || Box::new(AssertUnwindSafe(owner())))
     }?)
