@@ -6,3 +6,7 @@ use crate::*;
 
 #[doc = include_str!("../guide/exchange.md")]
 pub mod exchange {}
+
+#[cfg(feature = "safetensors")]
+#[doc = include_str!("../guide/loading.md")]
+pub mod loading {}
