@@ -28,6 +28,11 @@ pub mod order {
     pub use crate::allocation::{AllocationExt, PendingWorkExt};
 }
 
+/// Preparing a pool for many allocations.
+pub mod pools {
+    pub use crate::pool::grow_ahead;
+}
+
 /// Slices and buffers over memory whose state only the caller knows.
 pub mod slices {
     pub use crate::buffer::{assume_writable, cast_for_copy, initialize, room_of, unaligned_slice};

@@ -103,7 +103,7 @@ impl RawLane {
         // SAFETY: the stream and the event are alive.
         check(unsafe { sys::cuStreamWaitEvent(stream, other.end, 0) })?;
         work()?;
-        // SAFETY: as above.
+        // SAFETY: the event and the stream are alive.
         check(unsafe { sys::cuEventRecord(self.end, stream) })
     }
 }

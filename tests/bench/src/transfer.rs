@@ -16,7 +16,7 @@ use super::{number, python, race};
 /// Both ranges are valid, and nothing else uses them.
 unsafe fn driver_copy(to: u64, from: u64, size: usize, stream: &Stream) -> Result<()> {
     let stream = Handle(stream.as_raw());
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps both ranges valid and to itself, and we wait for the copy.
     let copied = unsafe {
         api::cuMemcpyAsync(to, from, size, stream).and_then(|()| api::cuStreamSynchronize(stream))
     };

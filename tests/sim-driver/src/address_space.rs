@@ -25,9 +25,16 @@ pub struct Pages {
     pub file: Mutex<Option<OwnedFd>>,
     /// Set for pages that `cuMemCreate` made with the flag for GPUDirect RDMA.
     pub is_rdma_capable: AtomicBool,
+    /// Set for the program's own pages, which it has registered.
+    pub is_borrowed: bool,
 }
 
 impl Pages {
+    pub fn borrowed(start: u64, len: u64) -> Arc<Self> {
+        let (file, is_rdma_capable) = Default::default();
+        Arc::new(Self { start, len, device: None, file, is_rdma_capable, is_borrowed: true })
+    }
+
     pub fn new(len: u64, device: Option<u32>) -> Status<Arc<Self>> {
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
@@ -41,6 +48,7 @@ impl Pages {
             device,
             file: Mutex::default(),
             is_rdma_capable: false.into(),
+            is_borrowed: false,
         }))
     }
 
@@ -59,8 +67,10 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: the range is this value's own mapping.
-        unsafe { mm::munmap(self.start as *mut _, self.len as usize) }.unwrap();
+        if !self.is_borrowed {
+            // SAFETY: the range is this value's own mapping.
+            unsafe { mm::munmap(self.start as *mut _, self.len as usize) }.unwrap();
+        }
     }
 }
 

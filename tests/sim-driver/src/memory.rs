@@ -87,6 +87,21 @@ entry_points!(
         sim.release(address as u64, &[Origin::Pinned])
     }
 
+    fn cuMemHostRegister_v2(sim: &mut Sim, address: usize, len: u64, _flags: u32) -> Status {
+        sim.check_allowed_during_capture()?;
+        if sim.memory.find(address as u64).is_some() {
+            misuse("the range is pinned already");
+        }
+        sim.add_mapping(&mut 0, Pages::borrowed(address as u64, len), Origin::Pinned)
+    }
+
+    fn cuMemHostUnregister(sim: &mut Sim, address: usize) -> Status {
+        if !sim.memory.pinned(address as u64).is_some_and(|pages| pages.is_borrowed) {
+            misuse("the range is not registered");
+        }
+        sim.release(address as u64, &[Origin::Pinned])
+    }
+
     fn cuPointerGetAttribute(
         sim: &mut Sim,
         value: &mut u32,

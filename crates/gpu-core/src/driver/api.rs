@@ -133,6 +133,8 @@ driver_functions! {
     cuMemFree "_v2" (ptr: u64);
     cuMemHostAlloc(ptr: *mut *mut c_void, bytes: usize, flags: HostAllocFlags);
     cuMemFreeHost(ptr: *mut c_void);
+    cuMemHostRegister "_v2" (ptr: *mut c_void, bytes: usize, flags: HostRegisterFlags);
+    cuMemHostUnregister(ptr: *mut c_void);
     cuPointerGetAttribute(value: *mut u32, attribute: CUpointer_attribute, ptr: u64);
     cuMemGetAddressRange "_v2" (base: *mut u64, bytes: *mut usize, ptr: u64);
 

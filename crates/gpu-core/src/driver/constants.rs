@@ -163,6 +163,9 @@ constants! {
     define HostAllocFlags {
         CU_MEMHOSTALLOC_PORTABLE = 1,
     }
+    define HostRegisterFlags {
+        CU_MEMHOSTREGISTER_PORTABLE = 1,
+    }
     enum CUpointer_attribute {
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
         CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE = 15,

@@ -4,6 +4,7 @@ use std::fmt;
 
 use gpu_core::{Result, Stream, fail};
 use gpu_mem::internal::files::read_files;
+use gpu_mem::internal::pools::grow_ahead;
 use gpu_mem::internal::slices::{assume_writable, room_of};
 use gpu_mem::{SliceMut, UninitBuffer};
 
@@ -94,7 +95,8 @@ impl<'a> Loader<'a> {
     /// capture. No tensor is then left.
     #[track_caller]
     pub fn load<'e>(self, entries: impl IntoIterator<Item = &'e Entry>) -> Result<Vec<Tensor>> {
-        let mut rooms = Vec::new();
+        let (entries, mut rooms) = (Vec::from_iter(entries), Vec::new());
+        grow_ahead(&self.stream.device(), entries.iter().map(|entry| entry.size))?;
         for entry in entries {
             let room = UninitBuffer::<u8>::new(entry.size, self.stream);
             rooms.push((entry, room.map_err(|error| error.context(format!("loading {entry:?}")))?));

@@ -148,7 +148,7 @@ impl<T: DeviceCopy> Deref for PinnedBuffer<T> {
 
 impl<T: DeviceCopy> DerefMut for PinnedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        // SAFETY: the elements are initialised, no copy uses them, and `self` is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.count()) }
     }
 }

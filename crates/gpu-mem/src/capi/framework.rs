@@ -110,8 +110,8 @@ unsafe fn take(
         lender.set_idle(true);
         ledger.pool.offer(lender.slot());
     }
-    // SAFETY: the caller's; the borrow ends within this call. A stream of a green context cannot
-    // be borrowed, and then is never made to wait.
+    // SAFETY: the caller keeps `stream` alive, and the borrow ends within this call. A stream of a
+    // green context cannot be borrowed, and then is never made to wait.
     let block = unsafe {
         let borrowed = Stream::borrow_raw(&ledger.device, stream.0).ok();
         ledger.refill(size, stream, id, borrowed.as_ref())
@@ -154,7 +154,7 @@ unsafe extern "C" fn gpu_mem_framework_allocate(
         let (ledger, rounded) = (ledger(device)?, align_size_to(size.max(1), FRAMEWORK_ALIGNMENT)?);
         // SAFETY: the caller passes a live stream, and says truly whether it lasts.
         let id = unsafe { StreamId::of(&ledger.device, stream) }?.of_framework();
-        // SAFETY: as above.
+        // SAFETY: the caller keeps `stream` alive for this call.
         let take = |size| unsafe { take(ledger, size, (stream, id), is_lasting) };
         let mut block = take(rounded)?;
         // This is rare: only other users of the pool leave such holes.

@@ -54,11 +54,11 @@ impl Ledger {
     /// `stream` is alive, and `size` is not 0.
     #[inline]
     pub(super) unsafe fn allocate(&self, size: usize, stream: Handle) -> Result<u64> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps `stream` alive for this call.
         let id = unsafe { StreamId::of(&self.device, stream) }?;
         match self.try_allocate(size, stream, id) {
             Some(address) => Ok(address),
-            // SAFETY: the caller's.
+            // SAFETY: the caller keeps `stream` alive for this call.
             None => unsafe { self.allocate_slowly(size, stream, id) },
         }
     }
@@ -75,7 +75,7 @@ impl Ledger {
     /// `stream` is alive.
     #[cold]
     unsafe fn allocate_slowly(&self, size: usize, stream: Handle, id: StreamId) -> Result<u64> {
-        // SAFETY: the caller's; the borrow ends within this call.
+        // SAFETY: the caller keeps `stream` alive, and the borrow ends within this call.
         let block = unsafe {
             let borrowed = Stream::borrow_raw(&self.device, stream.0)?;
             self.refill(size, stream, id, Some(&borrowed))
@@ -102,11 +102,11 @@ impl Ledger {
             self.forget_idle_streams()?;
         }
         let pool = match is_capturing {
-            // SAFETY: the caller's.
+            // SAFETY: the caller keeps `stream` alive for this call.
             true => unsafe { lock(&self.graphs).pool_for(&self.device, stream) }?,
             false => self.pool.clone(),
         };
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps `stream` alive for this call.
         let timeline = unsafe { self.meet(id, stream) }?;
         let requester = Requester { timeline: &timeline, stream: borrowed, is_capturing };
         let block = match pool.allocate_block(size, requester) {
@@ -147,7 +147,7 @@ impl Ledger {
             (known.timeline.clone(), std::mem::take(&mut known.parked))
         };
         if !parked.is_empty() {
-            // SAFETY: the caller's.
+            // SAFETY: the caller keeps `stream` alive for this call.
             let fence = unsafe { fence_of_raw(&self.device, stream) };
             parked.iter().for_each(|parked| parked.wait_for(fence.clone()));
         }
@@ -161,7 +161,7 @@ impl Ledger {
         let live = self.shards.own().remove_quickly(address, stream);
         match live {
             Some(Live { block: PooledBlock { lease, .. }, .. }) => drop(lease),
-            // SAFETY: the caller's.
+            // SAFETY: the caller keeps `stream` alive for this call.
             None => unsafe { self.free_slowly(address, stream) }?,
         }
         Ok(())
@@ -173,11 +173,11 @@ impl Ledger {
     unsafe fn free_slowly(&self, address: u64, stream: Handle) -> Result<()> {
         let (live, mut fences) = (self.remove(address)?, Vec::new());
         if !live.is_home(stream) {
-            // SAFETY: the caller's.
+            // SAFETY: the caller keeps `stream` alive for this call.
             let devices = unsafe { devices_of(stream, self.device) };
             fences.extend(devices.is_err().then(|| Fence::whole(self.device)));
             for device in devices.into_iter().flatten() {
-                // SAFETY: the caller's.
+                // SAFETY: the caller keeps `stream` alive for this call.
                 unsafe {
                     let is_home = device == self.device
                         && StreamId::of(&device, stream).is_ok_and(|id| id == live.home);
@@ -242,10 +242,10 @@ impl Ledger {
             });
         };
         let unknown = |device| User { device, id: StreamId::UNKNOWN };
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps `stream` alive for this call.
         let devices = unsafe { devices_of(stream, self.device) };
         for device in devices.inspect_err(|_| add(unknown(self.device)))? {
-            // SAFETY: the caller's, and the stream is that device's.
+            // SAFETY: the caller keeps `stream` alive, and it is that device's.
             let met = unsafe {
                 StreamId::of(&device, stream)
                     .and_then(|id| Self::of(device)?.meet(id, stream).map(|_| id))

@@ -37,12 +37,12 @@ impl StreamId {
             return Ok(Self::LEGACY);
         }
         if stream != Handle::PER_THREAD_STREAM
-            // SAFETY: the caller's.
+            // SAFETY: the caller keeps `stream` alive for this call.
             && let Ok(id) = unsafe { Self::ask_driver(stream) }
         {
             return Ok(id);
         }
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps `stream` alive for this call.
         unsafe { Self::ask_in_context(device, stream) }
     }
 
@@ -51,7 +51,7 @@ impl StreamId {
     #[cold]
     unsafe fn ask_in_context(device: &Device, stream: Handle) -> Result<Self> {
         let _current = DeviceGuard::new(device)?;
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps `stream` alive for this call.
         unsafe { Self::ask_driver(stream) }
     }
 

@@ -12,6 +12,7 @@
 //! policy. That asks `place` to find room among the `holes`, to `stitch` some together, or to get
 //! more from the `backing`.
 
+mod ahead;
 mod arena;
 mod backing;
 mod builder;
@@ -36,6 +37,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::ThreadId;
 
+pub use ahead::grow_ahead;
 use arena::{ArenaTable, Offers};
 pub use builder::PoolBuilder;
 use central::Central;

@@ -8,9 +8,14 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use gpu_core::Result;
 use gpu_core::internal::support::lock;
+
+/// The helpers of a short copy end within this time of its caller, and waking a caller that sleeps
+/// would add a tenth to that copy.
+const WORTH_POLLING: Duration = Duration::from_micros(500);
 
 /// Does some of a job, and gives whether any is left.
 type Turn<'a> = &'a (dyn Fn() -> bool + Sync);
@@ -111,8 +116,15 @@ impl Crew {
 
         let mut state = lock(&self.0.state);
         state.job(id).wanted = 0;
+        let start = Instant::now();
         while state.job(id).helping > 0 {
-            state = self.0.job_left.wait(state).unwrap_or_else(PoisonError::into_inner);
+            if start.elapsed() < WORTH_POLLING {
+                drop(state);
+                thread::yield_now();
+                state = lock(&self.0.state);
+            } else {
+                state = self.0.job_left.wait(state).unwrap_or_else(PoisonError::into_inner);
+            }
         }
         let position = state.position(id);
         let panic = state.jobs.remove(position).and_then(|job| job.panic);

@@ -49,11 +49,11 @@ pub unsafe fn download_to<T: DeviceCopy>(
 ) -> Result<()> {
     let bytes = std::ptr::slice_from_raw_parts_mut(to, from.size_in_bytes());
     let Some(ring) = staging::ring_for_plain_copy(&stream.device(), to, bytes.len())? else {
-        // SAFETY: the caller's.
+        // SAFETY: the caller lets us write that many bytes at `to`.
         return unsafe { host_copy::download(bytes, stream, |submission| submission.read(&from)) };
     };
     staging::with_idle_memory(&[from], Access::Read, stream, || {
-        // SAFETY: the caller's, and no work writes the range meanwhile.
+        // SAFETY: the caller lets us write `bytes`, and no work writes `from` meanwhile.
         unsafe { ring.download(bytes, from.ptr()) }
     })
 }

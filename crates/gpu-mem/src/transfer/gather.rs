@@ -97,7 +97,7 @@ impl<'a, T> Strided<'a, T> {
         for left in (0..width).step_by(step) {
             for (offset, row) in offsets.iter().zip(out.chunks_exact_mut(width)) {
                 let piece = &mut row[left..width.min(left + step)];
-                // SAFETY: the caller's.
+                // SAFETY: the caller gives offsets of rows that lie within the array.
                 unsafe {
                     let from = self.first.offset(offset + left as isize * stride);
                     if stride == 1 {

@@ -10,6 +10,7 @@ use super::joined::Joined;
 use super::scatter::scatter;
 use super::streaming;
 use crate::buffer::room_of;
+use crate::pool::grow_ahead;
 use crate::{HostData, UninitBuffer};
 
 enum Source<'a, T> {
@@ -39,8 +40,10 @@ pub fn to_device_many<'a, H: HostData + ?Sized + 'a>(
     stream: &Stream,
 ) -> Result<Vec<H::OnDevice<H::Element>>> {
     let (mut rooms, mut sources) = (Vec::new(), Joined::new());
-    for host in hosts {
-        let view = host.host_view();
+    let views = Vec::from_iter(hosts.into_iter().map(H::host_view));
+    let sizes = views.iter().map(|view| view.len().saturating_mul(size_of::<H::Element>()));
+    grow_ahead(&stream.device(), sizes)?;
+    for view in views {
         let len = view.len();
         rooms.push((UninitBuffer::<H::Element>::new(len, stream)?, view.raw_dim()));
         let source = match view.to_slice() {
@@ -50,6 +53,7 @@ pub fn to_device_many<'a, H: HostData + ?Sized + 'a>(
         sources.push(source, len, |_, _| false);
     }
     let fill = |start, out: &mut [MaybeUninit<H::Element>]| {
+        let copy = streaming::copier_for_chunk(size_of_val(out));
         for (source, offset, place) in sources.cut(start, out.len()) {
             let out = &mut out[place];
             match source {
@@ -57,7 +61,7 @@ pub fn to_device_many<'a, H: HostData + ?Sized + 'a>(
                     let from = &elements[offset..][..out.len()];
                     let (to, size) = (out.as_mut_ptr().cast(), size_of_val(from));
                     // SAFETY: both slices have that size, and `out` is borrowed exclusively.
-                    unsafe { streaming::copy(to, from.as_ptr().cast(), size) };
+                    unsafe { copy(to, from.as_ptr().cast(), size) };
                 }
                 Source::Strided(array) => array.gather(offset, out, |value| *value),
             }

@@ -13,6 +13,7 @@ mod memmove;
 mod on_device;
 mod pinned;
 mod ring;
+mod ring_memory;
 mod scatter;
 pub(crate) mod shared;
 mod staging;

@@ -96,7 +96,7 @@ pub(crate) fn copy<T: DeviceCopy>(
                 }
             }
         }
-        // SAFETY: as above, and the stream's device can address both.
+        // SAFETY: both ranges are declared, and the stream's device can address both.
         Ok(unsafe { api::cuMemcpyAsync(target, source, size, queue) }?)
     })
 }

@@ -15,9 +15,9 @@ use gpu_core::{Device, DevicePtr, Error, Result};
 use super::crew::Crew;
 use super::joined::Joined;
 use super::lane::{Fill, Lane, Steps};
+use super::ring_memory;
 use super::turns::Turns;
-use crate::resource::Pinned;
-use crate::{Allocation, Resource};
+use crate::Allocation;
 
 /// Each further thread needs this much work to pay for waking it.
 const BYTES_PER_THREAD: usize = 512 << 10;
@@ -68,12 +68,12 @@ impl Plan {
 impl Ring {
     pub(super) fn new(device: &Device, threads: usize, chunk_size: usize) -> Result<Self> {
         let streams = (0..threads).map(|_| device.new_stream()).collect::<Result<Vec<_>>>()?;
-        let memory = Pinned::new().allocate(2 * threads * chunk_size, &streams[0])?;
+        let crew = Crew::new(threads - 1)?;
+        let memory = ring_memory::pin(2 * threads * chunk_size, &streams[0], &crew, threads - 1)?;
         let chunk = |index: usize| memory.ptr().address() + (index * chunk_size) as u64;
         let lane =
             |(index, stream)| Lane { stream, chunks: [chunk(2 * index), chunk(2 * index + 1)] };
         let lanes = Turns::new(streams.into_iter().enumerate().map(lane).collect());
-        let crew = Crew::new(threads - 1)?;
         Ok(Self { device: *device, lanes, threads, crew, chunk_size, _memory: memory })
     }
 

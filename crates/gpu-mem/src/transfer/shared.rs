@@ -65,7 +65,7 @@ pub fn upload_units<U: Unit>(
 /// # Safety
 /// As for [`write_elements`].
 pub unsafe fn write_units<U: Unit>(to: *mut u8, from: ArrayViewD<'_, U>) {
-    // SAFETY: the caller's.
+    // SAFETY: the caller gives room at `to` that is apart from the source and unborrowed.
     unsafe { write(to, from, U::bytes) }
 }
 
@@ -74,7 +74,7 @@ pub unsafe fn write_units<U: Unit>(to: *mut u8, from: ArrayViewD<'_, U>) {
 /// # Safety
 /// `to` has room for them, at any alignment, is apart from them, and has no reference into it.
 pub unsafe fn write_elements<H: HostData + ?Sized>(to: *mut u8, host: &H) {
-    // SAFETY: the caller's.
+    // SAFETY: the caller gives room at `to` that is apart from the source and unborrowed.
     unsafe { write(to, host.host_view(), |element| *element) }
 }
 
@@ -87,7 +87,7 @@ unsafe fn write<T, Bytes: Copy>(
 ) {
     let (len, size) = (from.len(), size_of::<T>());
     if from.is_standard_layout() || size == 0 {
-        // SAFETY: the caller's.
+        // SAFETY: the caller gives room at `to` that is apart from the source and unborrowed.
         return unsafe { copy_shared(to, from.as_ptr().cast(), len * size) };
     }
     let source = Strided::new(from);
@@ -96,7 +96,7 @@ unsafe fn write<T, Bytes: Copy>(
         let count = batch.len().min(len - start);
         let batch: &mut [MaybeUninit<Bytes>] = &mut batch[..count];
         source.gather(start, batch, &read);
-        // SAFETY: the caller's, and the batch has been filled.
+        // SAFETY: `to` has room for every element, and the batch has been filled.
         unsafe { copy_shared(to.add(start * size), batch.as_ptr().cast(), count * size) };
     }
 }

@@ -113,15 +113,14 @@ pub(super) unsafe fn contiguous<T: DeviceCopy>(
     let (from, len) = (from.cast::<u8>(), to.size_in_bytes());
     let Some(ring) = staging::ring_for_plain_copy(&stream.device(), from, len)? else {
         let bytes = std::ptr::slice_from_raw_parts(from, len);
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps that many bytes at `from` readable.
         return unsafe { host_copy::upload(bytes, stream, |submission| submission.write(&mut to)) };
     };
     let host = from as usize;
     let fill: Fill<'_> = &|offset, out| {
+        let copy = streaming::copier_for_chunk(out.len());
         // SAFETY: the ring asks only for parts of the range.
-        unsafe {
-            streaming::copy(out.as_mut_ptr().cast(), (host + offset) as *const u8, out.len())
-        };
+        unsafe { copy(out.as_mut_ptr().cast(), (host + offset) as *const u8, out.len()) };
         Ok(())
     };
     scatter::upload(&[cast_for_copy::<u8>(to).shared], stream, Some(&ring), fill, None)

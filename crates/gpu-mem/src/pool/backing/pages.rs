@@ -11,6 +11,7 @@ use gpu_core::{Device, Result};
 use super::addresses::Addresses;
 use super::views::{Stitching, Views};
 use super::{Backing, Growth};
+use crate::pool::class::Class;
 use crate::pool::ranges::len;
 use crate::virtual_memory::{Page, PageSource};
 
@@ -29,6 +30,8 @@ pub(in crate::pool) struct Pages {
     /// By their first address.
     pages: BTreeMap<u64, Mapped>,
     held: u64,
+    /// The most that it has held since a growth last failed.
+    most_held: u64,
 }
 
 struct Mapped {
@@ -42,7 +45,8 @@ impl Pages {
     pub(in crate::pool) fn new(device: Device, limit: u64) -> Result<Self> {
         let source = PageSource::new(device)?;
         let addresses = Addresses::new(device, source.granularity(), limit);
-        Ok(Self { source, views: Views::default(), addresses, pages: BTreeMap::new(), held: 0 })
+        let (views, pages, held, most_held) = Default::default();
+        Ok(Self { source, views, addresses, pages, held, most_held })
     }
 
     /// How many bytes could follow on from `end`.
@@ -90,6 +94,22 @@ impl Pages {
         fence: impl FnOnce() -> Option<Fence>,
     ) {
         self.views.retire(free, self.held, fence);
+    }
+
+    /// The pages for a pool that was trimmed and grows back, if it does and memory is plentiful.
+    ///
+    /// A page takes the same time whatever its size, and a job that trims after every epoch pays
+    /// for each again. So it gets pages that fit the size that it had, and no small one at the end.
+    fn regrowth_sizes(&self, Growth { class, end, bytes, room, .. }: Growth) -> Option<Vec<u64>> {
+        let granularity = self.source.granularity();
+        let page = (self.most_held / PAGES_PER_POOL).min(LARGEST_PAGE) / granularity * granularity;
+        let size = bytes.checked_next_multiple_of(page)?;
+        let is_worthwhile = class == Class::Large
+            && page > granularity.max(size / PAGES_PER_GROWTH)
+            && self.held + size <= self.most_held
+            && 2 * self.most_held <= self.held + room
+            && end.is_none_or(|end| self.room_after(end) >= size);
+        is_worthwhile.then(|| vec![page; (size / page) as usize])
     }
 
     /// The sizes of the pages to make for `bytes` more.
@@ -147,15 +167,18 @@ impl Pages {
 }
 
 impl Backing for Pages {
-    fn grow(&mut self, Growth { end, bytes, room, .. }: Growth) -> Result<Range<u64>> {
-        let sizes = self.page_sizes(bytes)?;
+    fn grow(&mut self, growth: Growth) -> Result<Range<u64>> {
+        let Growth { end, bytes, room, .. } = growth;
+        let sizes = self.regrowth_sizes(growth).map_or_else(|| self.page_sizes(bytes), Ok)?;
         let size = sizes.iter().sum();
         let start = end.map_or_else(|| self.addresses.place(size, self.held + size), Ok)?;
         let range = start..start + size;
         if let Err(error) = self.create(&range, sizes) {
             report("undoing a failed growth", self.release_pages(&[range], size, &mut drop));
+            self.most_held = 0;
             return Err(error);
         }
+        self.most_held = self.most_held.max(self.held);
         let hidden = len(&range).saturating_sub(room);
         if let Some((_, last)) = self.pages.range_mut(range.clone()).next_back() {
             last.usable -= hidden;
