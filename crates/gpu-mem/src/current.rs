@@ -283,7 +283,7 @@ pub fn allocate(bytes: usize, stream: &Stream) -> Result<Allocation> {
     if let Some(resources) = DEVICES.get(device.ordinal())
         && !resources.is_replaced.load(Ordering::Acquire)
         && let Some(pool) = resources.default_pool.get()
-        && let Some(block) = pool.try_allocate(bytes, stream.slot())
+        && let Some(block) = pool.try_allocate(bytes, stream.index())
     {
         return Ok(Allocation::pooled(block));
     }

@@ -110,7 +110,7 @@ impl RegionView {
     /// `OutOfMemory` if no free stretch is that long. A slot cannot be divided further.
     pub fn take_slot(&self, size: usize) -> Result<Slot> {
         align_size(size)?;
-        if self.lease.is_some() {
+        if self.anchor.is_some() {
             fail!(Unsupported, "slots are taken from a region, not from another slot");
         }
         let Ledger { taken, origin } = &self.backing.slots;
@@ -124,9 +124,9 @@ impl RegionView {
             );
         };
         drop(taken);
-        let lease = Arc::new(Reservation(self.backing.clone(), range.clone()));
+        let anchor = Arc::new(Reservation(self.backing.clone(), range.clone()));
         let view = RegionView {
-            lease: Some(lease),
+            anchor: Some(anchor),
             backing: self.backing.clone(),
             range: range.start - origin..range.start - origin + size,
         };

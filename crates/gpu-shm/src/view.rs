@@ -62,14 +62,14 @@ impl Backing {
 /// ```
 pub struct RegionView {
     // First, so that a slot is given back while its memory is still there.
-    pub(crate) lease: Option<Arc<dyn Any + Send + Sync>>,
+    pub(crate) anchor: Option<Arc<dyn Any + Send + Sync>>,
     pub(crate) backing: Arc<Backing>,
     pub(crate) range: Range<usize>,
 }
 
 impl RegionView {
     pub(crate) fn new(backing: Arc<Backing>, range: Range<usize>) -> Self {
-        Self { lease: None, backing, range }
+        Self { anchor: None, backing, range }
     }
 
     /// The size of the view in bytes.
@@ -248,7 +248,11 @@ pub trait RegionViewExt: Sized {
 
 impl RegionViewExt for RegionView {
     fn share(&self) -> Self {
-        Self { lease: self.lease.clone(), backing: self.backing.clone(), range: self.range.clone() }
+        Self {
+            anchor: self.anchor.clone(),
+            backing: self.backing.clone(),
+            range: self.range.clone(),
+        }
     }
 
     #[inline]

@@ -16,7 +16,7 @@ use crate::stream::{ask_if_captured, is_being_captured};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, current_thread, lock};
 use crate::{Device, DeviceGuard, Event, Result, fail};
 
-/// Every [`Timeline::slot`] is below this.
+/// Every [`Timeline::index`] is below this.
 pub const MAX_TIMELINES: usize = 1 << 16;
 
 /// A timeline remembers this many others that it has waited for. Forgetting one costs only a
@@ -152,7 +152,7 @@ impl Timeline {
     /// Its index: a small number that no other living timeline has, for tables with an entry for
     /// each stream.
     #[inline]
-    pub fn slot(&self) -> usize {
+    pub fn index(&self) -> usize {
         self.0.index
     }
 

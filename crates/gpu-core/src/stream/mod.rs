@@ -82,7 +82,7 @@ impl Stream {
             Origin::PerThread(_) => Timeline::fenced_at_once(device),
             _ => Timeline::of_stream(device, handle),
         }?;
-        let inner = Arc::new(Inner { index: timeline.slot(), device, handle, timeline, origin });
+        let inner = Arc::new(Inner { index: timeline.index(), device, handle, timeline, origin });
         if matches!(inner.origin, Origin::Created) {
             lock(&device.0.created_streams).insert(handle.0.addr(), Arc::downgrade(&inner));
         }
@@ -221,8 +221,8 @@ impl Stream {
 
 /// What the upper layers know of a [`Stream`].
 pub trait StreamExt {
-    /// The [index](Timeline::slot) of its timeline.
-    fn slot(&self) -> usize;
+    /// The [index](Timeline::index) of its timeline.
+    fn index(&self) -> usize;
 
     /// Its timeline, by which memory remembers it.
     fn timeline(&self) -> &Timeline;
@@ -233,7 +233,7 @@ pub trait StreamExt {
 
 impl StreamExt for Stream {
     #[inline]
-    fn slot(&self) -> usize {
+    fn index(&self) -> usize {
         self.0.index
     }
 

@@ -11,7 +11,7 @@ use gpu_core::{Device, DevicePtr, Result, Stream, fail};
 pub use order::AllocationExt;
 use owner::{Custom, Notice, Owner, Watched};
 
-use crate::pool::{Lease, PooledBlock};
+use crate::pool::{PooledBlock, Receipt};
 
 /// The kind of memory that a resource gives: device, managed or pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -126,8 +126,8 @@ impl Allocation {
     }
 
     #[inline]
-    pub(crate) fn pooled(PooledBlock { address, size, lease }: PooledBlock) -> Self {
-        Self::new(address, size, Owner::Pool(lease))
+    pub(crate) fn pooled(PooledBlock { address, size, receipt }: PooledBlock) -> Self {
+        Self::new(address, size, Owner::Pool(receipt))
     }
 
     #[inline]
@@ -178,8 +178,8 @@ impl Allocation {
     }
 
     /// Its block in a pool, if it came from one.
-    pub(crate) fn lease(&self) -> Option<&Lease> {
-        self.owner.lease()
+    pub(crate) fn receipt(&self) -> Option<&Receipt> {
+        self.owner.receipt()
     }
 
     /// # Safety

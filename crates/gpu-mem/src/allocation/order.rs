@@ -13,7 +13,7 @@ use crate::per_device::PerDevice;
 impl Allocation {
     #[inline]
     fn is_pooled_on(&self, stream: &Stream) -> bool {
-        matches!(&self.owner, Owner::Pool(lease) if lease.home_index() == stream.slot())
+        matches!(&self.owner, Owner::Pool(receipt) if receipt.home_index() == stream.index())
     }
 
     /// Prepares a use of memory that is not a pool's block on the stream's device, and returns the
@@ -144,7 +144,7 @@ impl AllocationExt for Allocation {
         let start = DevicePtr::new(self.address + range.start as u64);
         let stream = submission.stream();
         let range = match &self.owner {
-            Owner::Pool(lease) if lease.home_index() == stream.slot() => {
+            Owner::Pool(receipt) if receipt.home_index() == stream.index() => {
                 if !range.is_empty()
                     && submission.declare_at_home(&self.tracker, range.clone(), access)
                 {
@@ -152,7 +152,7 @@ impl AllocationExt for Allocation {
                 }
                 range
             }
-            Owner::Pool(lease) if lease.device() == stream.device() => range,
+            Owner::Pool(receipt) if receipt.device() == stream.device() => range,
             _ => self.claim_of_other_memory(submission, range)?,
         };
         if !range.is_empty() {

@@ -4,11 +4,11 @@ use gpu_core::internal::order::{Fence, Timeline, Tracker};
 use gpu_core::{Device, Result};
 
 use super::{MemoryKind, PendingWork};
-use crate::pool::Lease;
+use crate::pool::Receipt;
 
 /// What frees an allocation's memory. Dropping it does so, in the order of the home stream.
 pub(super) enum Owner {
-    Pool(Lease),
+    Pool(Receipt),
     Nobody(Device),
     Custom(Box<Custom>),
     Watched(Box<Watched>),
@@ -47,7 +47,7 @@ impl Owner {
         let mut owner = self;
         loop {
             owner = match owner {
-                Self::Pool(lease) => return (lease.kind(), lease.device()),
+                Self::Pool(receipt) => return (receipt.kind(), receipt.device()),
                 Self::Nobody(device) => return (MemoryKind::Device, *device),
                 Self::Custom(custom) => return (custom.kind, custom.home.device()),
                 Self::Watched(watched) => &watched.owner,
@@ -57,17 +57,17 @@ impl Owner {
 
     pub(super) fn home(&self) -> Option<Timeline> {
         match self {
-            Self::Pool(lease) => lease.home(),
+            Self::Pool(receipt) => receipt.home(),
             Self::Nobody(_) => None,
             Self::Custom(custom) => Some(custom.home.clone()),
             Self::Watched(watched) => watched.owner.home(),
         }
     }
 
-    pub(super) fn lease(&self) -> Option<&Lease> {
+    pub(super) fn receipt(&self) -> Option<&Receipt> {
         match self {
-            Self::Pool(lease) => Some(lease),
-            Self::Watched(watched) => watched.owner.lease(),
+            Self::Pool(receipt) => Some(receipt),
+            Self::Watched(watched) => watched.owner.receipt(),
             _ => None,
         }
     }
@@ -89,7 +89,7 @@ impl Owner {
 
     pub(super) fn grant(&self, peer: &Device) -> Result<()> {
         match self {
-            Self::Pool(lease) => lease.grant(peer),
+            Self::Pool(receipt) => receipt.grant(peer),
             Self::Nobody(_) => Ok(()),
             Self::Custom(custom) => custom.grant.as_ref().map_or(Ok(()), |grant| grant(peer)),
             Self::Watched(watched) => watched.owner.grant(peer),
@@ -99,7 +99,7 @@ impl Owner {
     #[cold]
     pub(super) fn open_to_peers(&self) {
         match self {
-            Self::Pool(lease) => lease.open_to_peers(),
+            Self::Pool(receipt) => receipt.open_to_peers(),
             Self::Watched(watched) => watched.owner.open_to_peers(),
             _ => crate::peers::grant_all(&self.place().1, |peer| self.grant(peer)),
         }
@@ -107,7 +107,7 @@ impl Owner {
 
     pub(super) fn release_after(self, elsewhere: Vec<Fence>) {
         match self {
-            Self::Pool(lease) => lease.release_after(elsewhere),
+            Self::Pool(receipt) => receipt.release_after(elsewhere),
             Self::Nobody(_) => {}
             Self::Custom(mut custom) => custom.elsewhere = elsewhere,
             Self::Watched(watched) => {

@@ -58,7 +58,7 @@ impl Framework {
         let has_spare = |(id, side): &(&StreamId, &Side)| {
             **id != asker
                 && !matches!(side.end, End::Unknown)
-                && ledger.pool.free_bytes_of(side.timeline.slot()) > WORTH_LENDING
+                && ledger.pool.free_bytes_of(side.timeline.index()) > WORTH_LENDING
         };
         let lenders = self.sides.iter().filter(has_spare).map(|(_, side)| side.timeline.clone());
         let lenders = Vec::from_iter(lenders);
@@ -92,7 +92,7 @@ unsafe fn take(
     is_lasting: bool,
 ) -> Result<PooledBlock> {
     let mut shard = ledger.shards.own();
-    if let Some(block) = shard.ready_slot(id).and_then(|at| ledger.pool.try_allocate(size, at)) {
+    if let Some(block) = shard.ready_index(id).and_then(|at| ledger.pool.try_allocate(size, at)) {
         return Ok(block);
     }
     drop(shard);
@@ -108,7 +108,7 @@ unsafe fn take(
     // The framework frees nothing meanwhile, so no work comes that uses their free memory.
     for lender in &lenders {
         lender.set_idle(true);
-        ledger.pool.offer(lender.slot());
+        ledger.pool.offer(lender.index());
     }
     // SAFETY: the caller keeps `stream` alive, and the borrow ends within this call. A stream of a
     // green context cannot be borrowed, and then is never made to wait.
@@ -119,7 +119,7 @@ unsafe fn take(
     lenders.iter().for_each(|lender| lender.set_idle(false));
 
     let block = block?;
-    if let Some(timeline) = block.lease.home().filter(|_| !id.is_legacy() && !id.is_captured()) {
+    if let Some(timeline) = block.receipt.home().filter(|_| !id.is_legacy() && !id.is_captured()) {
         let sides = &mut lock(&ledger.framework).sides;
         let side = sides.entry(id).or_insert(Side { timeline, handle: stream, end: End::Unknown });
         if is_lasting {

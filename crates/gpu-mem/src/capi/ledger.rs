@@ -67,7 +67,7 @@ impl Ledger {
     #[inline]
     pub(super) fn try_allocate(&self, size: usize, stream: Handle, id: StreamId) -> Option<u64> {
         let mut shard = self.shards.own();
-        let block = self.pool.try_allocate(size, shard.ready_slot(id)?)?;
+        let block = self.pool.try_allocate(size, shard.ready_index(id)?)?;
         Some(self.shards.add(shard, block, stream, id))
     }
 
@@ -81,7 +81,7 @@ impl Ledger {
             self.refill(size, stream, id, Some(&borrowed))
         }?;
         if crate::peers::exist() {
-            block.lease.open_to_peers();
+            block.receipt.open_to_peers();
         }
         Ok(self.shards.add(self.shards.own(), block, stream, id))
     }
@@ -160,7 +160,7 @@ impl Ledger {
     pub(super) unsafe fn free(&self, address: u64, stream: Handle) -> Result<()> {
         let live = self.shards.own().remove_quickly(address, stream);
         match live {
-            Some(Live { block: PooledBlock { lease, .. }, .. }) => drop(lease),
+            Some(Live { block: PooledBlock { receipt, .. }, .. }) => drop(receipt),
             // SAFETY: the caller keeps `stream` alive for this call.
             None => unsafe { self.free_slowly(address, stream) }?,
         }
@@ -198,13 +198,13 @@ impl Ledger {
 
     /// Gives a block back to the pool, for after `fences` and its users' work.
     pub(super) fn release(&self, live: Live, mut fences: Vec<Fence>) {
-        let (lease, users) = (live.block.lease, live.users);
+        let (receipt, users) = (live.block.receipt, live.users);
         if live.home.is_captured() && (users.is_some() || !fences.is_empty()) {
             // A fence from outside says nothing of a replay, so its graph never has it again.
             fences.push(Fence::whole(self.device));
         }
-        let Some(users) = users else { return lease.release_after(fences) };
-        let parked = Parked::new(lease, fences);
+        let Some(users) = users else { return receipt.release_after(fences) };
+        let parked = Parked::new(receipt, fences);
         for User { device, id } in *users {
             if id.is_legacy() {
                 // SAFETY: that stream is always alive.

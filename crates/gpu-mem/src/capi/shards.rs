@@ -49,9 +49,9 @@ impl Live {
 #[derive(Default)]
 pub(super) struct Shard {
     pub live: AddressMap<Live>,
-    /// Streams that may allocate on the hot path. Each timeline keeps its slot from being reused.
+    /// Streams that may allocate on the hot path. Each timeline keeps its index from being reused.
     ready: FxHashMap<StreamId, Timeline>,
-    /// The last of those that was asked for, and its slot.
+    /// The last of those that was asked for, and its index.
     recent: Option<(StreamId, usize)>,
     pub live_allocations: usize,
     live_bytes: usize,
@@ -60,11 +60,11 @@ pub(super) struct Shard {
 
 impl Shard {
     #[inline]
-    pub(super) fn ready_slot(&mut self, id: StreamId) -> Option<usize> {
+    pub(super) fn ready_index(&mut self, id: StreamId) -> Option<usize> {
         if self.recent.is_none_or(|(recent, _)| recent != id) {
-            self.recent = self.ready.get(&id).map(|timeline| (id, timeline.slot()));
+            self.recent = self.ready.get(&id).map(|timeline| (id, timeline.index()));
         }
-        self.recent.map(|(_, slot)| slot)
+        self.recent.map(|(_, index)| index)
     }
 
     pub(super) fn set_ready(&mut self, id: StreamId, timeline: Option<Timeline>) {

@@ -12,7 +12,7 @@ use gpu_core::internal::support::lock;
 use gpu_core::{Device, DeviceGuard, Result};
 use rustc_hash::FxHashMap;
 
-use crate::pool::Lease;
+use crate::pool::Receipt;
 
 /// No call says that a stream is gone. Each time this many more are known, the idle are forgotten.
 const MAX_STREAMS: usize = 4096;
@@ -138,17 +138,17 @@ pub(super) struct Known {
 
 /// Goes back to the pool once each of its streams has added a fence.
 pub(super) struct Parked {
-    lease: Option<Lease>,
+    receipt: Option<Receipt>,
     fences: Mutex<Vec<Fence>>,
 }
 
 impl Parked {
-    pub(super) fn new(lease: Lease, fences: Vec<Fence>) -> Arc<Self> {
-        Arc::new(Self { lease: Some(lease), fences: Mutex::new(fences) })
+    pub(super) fn new(receipt: Receipt, fences: Vec<Fence>) -> Arc<Self> {
+        Arc::new(Self { receipt: Some(receipt), fences: Mutex::new(fences) })
     }
 
     pub(super) fn is_of(&self, device: Device) -> bool {
-        self.lease.as_ref().is_some_and(|lease| lease.device() == device)
+        self.receipt.as_ref().is_some_and(|receipt| receipt.device() == device)
     }
 
     pub(super) fn wait_for(&self, fence: Fence) {
@@ -158,8 +158,8 @@ impl Parked {
 
 impl Drop for Parked {
     fn drop(&mut self) {
-        if let Some(lease) = self.lease.take() {
-            lease.release_after(std::mem::take(&mut lock(&self.fences)));
+        if let Some(receipt) = self.receipt.take() {
+            receipt.release_after(std::mem::take(&mut lock(&self.fences)));
         }
     }
 }

@@ -15,8 +15,8 @@ use super::Shared;
 use super::backing::address_of;
 use super::class::{Class, PerClass, Piece};
 use super::heap::{BlockId, Heap, MAX_NODES, UNIT, Units, units_of};
-use super::lease::{Lease, PooledBlock};
 use super::ranges::len;
+use super::receipt::{PooledBlock, Receipt};
 use crate::MemoryKind;
 use crate::lock::{Guard, ShortLock};
 
@@ -101,9 +101,9 @@ impl Arena {
 
     /// The hot path: allocates a block of `units` for a request of `bytes`.
     #[inline(always)]
-    pub(super) fn try_lease(&self, bytes: usize, units: Units) -> Option<PooledBlock> {
+    pub(super) fn try_allocate(&self, bytes: usize, units: Units) -> Option<PooledBlock> {
         let (block, address) = self.take(units)?;
-        Some(PooledBlock { address, size: bytes, lease: Lease::new(self, block.get(), units) })
+        Some(PooledBlock { address, size: bytes, receipt: Receipt::new(self, block.get(), units) })
     }
 
     #[inline(never)]
@@ -117,7 +117,7 @@ impl Arena {
 
     /// Adds the free range `window`, and allocates a block of `size` for a request of `bytes`.
     /// Unlike the hot path, it finds a free block if any fits.
-    pub(super) fn lease(
+    pub(super) fn allocate(
         &self,
         bytes: usize,
         size: u64,
@@ -129,12 +129,12 @@ impl Arena {
         window.into_iter().for_each(|window| heap.add(window));
         let found = heap.allocate_thoroughly(size)?;
         let (block, address) = state.count_as_live(found, units)?;
-        Some(PooledBlock { address, size: bytes, lease: Lease::new(self, block.get(), units) })
+        Some(PooledBlock { address, size: bytes, receipt: Receipt::new(self, block.get(), units) })
     }
 
     /// Makes one live block of `parts`, which are also mapped in a row at `address`, for a request
     /// of `bytes`.
-    pub(super) fn lease_stitched(
+    pub(super) fn allocate_stitched(
         &self,
         bytes: usize,
         address: u64,
@@ -147,7 +147,11 @@ impl Arena {
         let block = parts[0] | STITCHED;
         state.stitched.insert(block, Stitched { address, parts });
         state.live_bytes += size;
-        PooledBlock { address, size: bytes, lease: Lease::new(self, block, (size / UNIT) as Units) }
+        PooledBlock {
+            address,
+            size: bytes,
+            receipt: Receipt::new(self, block, (size / UNIT) as Units),
+        }
     }
 
     /// Tells the pool that this arena has memory to spare. `state` is its own.

@@ -21,7 +21,7 @@ pub(super) struct Central {
     /// Free memory that no work uses, and that any stream may take.
     pub ready: PerClass<RangeSet>,
     pub busy: Busy,
-    /// The slots of arenas that may have free memory which they have not offered.
+    /// The indices of arenas that may have free memory which they have not offered.
     pub keepers: VecDeque<usize>,
     pub backing: Box<dyn Backing>,
     pub credit: Credit,

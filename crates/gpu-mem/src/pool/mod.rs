@@ -24,10 +24,10 @@ mod collect;
 mod graphs;
 mod heap;
 mod holes;
-mod lease;
 mod outside;
 mod place;
 mod ranges;
+mod receipt;
 mod refill;
 mod snapshot;
 mod stitch;
@@ -49,7 +49,7 @@ use gpu_core::internal::support::report;
 use gpu_core::{Device, Result, Stream};
 pub use graphs::GraphMemory;
 pub(crate) use graphs::{FirstWrite, allocate_in_capture};
-pub(crate) use lease::{Lease, PooledBlock};
+pub(crate) use receipt::{PooledBlock, Receipt};
 pub(crate) use refill::Requester;
 pub use snapshot::{Block, BlockState, OutOfMemory, Snapshot};
 
@@ -200,7 +200,7 @@ impl Pool {
         bytes: usize,
         requester: Requester<'_>,
     ) -> Result<PooledBlock> {
-        match self.try_allocate(bytes, requester.timeline.slot()) {
+        match self.try_allocate(bytes, requester.timeline.index()) {
             Some(block) => Ok(block),
             None => refill::allocate(&self.shared, requester, bytes),
         }
@@ -230,7 +230,7 @@ impl Pool {
             return None;
         }
         let units = ((bytes - 1) / ALIGNMENT + 1) as heap::Units;
-        self.shared.arenas.get(index)?.try_lease(bytes, units)
+        self.shared.arenas.get(index)?.try_allocate(bytes, units)
     }
 }
 
@@ -239,7 +239,7 @@ impl Pool {
 unsafe impl Resource for Pool {
     #[inline]
     fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Allocation> {
-        if let Some(block) = self.try_allocate(bytes, stream.slot()) {
+        if let Some(block) = self.try_allocate(bytes, stream.index()) {
             return Ok(Allocation::pooled(block));
         }
         let mut block = None;

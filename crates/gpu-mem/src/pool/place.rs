@@ -8,8 +8,8 @@ use super::central::Locked;
 use super::class::Class;
 use super::heap::UNIT;
 use super::holes::Holes;
-use super::lease::PooledBlock;
 use super::ranges::len;
+use super::receipt::PooledBlock;
 use super::refill::{Attempt, Request, attempt};
 
 /// A miss takes more than it needs, so that misses stay rare: as much as its stream has, up to
@@ -59,8 +59,12 @@ impl Request<'_> {
     }
 
     /// Allocates from `arena`, after adding `window` to it.
-    pub(super) fn lease(&self, arena: &Arena, window: Option<Range<u64>>) -> Option<PooledBlock> {
-        arena.lease(self.bytes, self.size, window)
+    pub(super) fn allocate(
+        &self,
+        arena: &Arena,
+        window: Option<Range<u64>>,
+    ) -> Option<PooledBlock> {
+        arena.allocate(self.bytes, self.size, window)
     }
 }
 
@@ -95,7 +99,7 @@ impl Holes<'_, '_> {
         let Some(run) = fitting.min_by_key(len) else { return Ok(None) };
         let window = request.share_of(&run, self.arena);
         self.claim(&window);
-        Ok(request.lease(self.arena, Some(window)))
+        Ok(request.allocate(self.arena, Some(window)))
     }
 
     /// The longest run that can grow to `size`. An empty one marks where the stream's memory ends.

@@ -18,9 +18,9 @@ use super::busy::{Backlog, Batch};
 use super::central::Locked;
 use super::class::Class;
 use super::collect::PER_ROUND;
-use super::lease::PooledBlock;
 use super::place::{Effort, place};
 use super::ranges::{RangeSet, len};
+use super::receipt::PooledBlock;
 use crate::MemoryKind;
 
 /// The host runs far ahead once it has dropped this many blocks that are still in use, and they
@@ -93,9 +93,9 @@ pub(super) fn allocate(
 }
 
 fn allocate_once(pool: &Arc<Shared>, request: &Request<'_>) -> Result<PooledBlock> {
-    let slot = request.requester.timeline.slot();
+    let index = request.requester.timeline.index();
     let locked = pool.lock()?;
-    let arena = pool.arenas.get_or_insert(slot, || Arena::new(pool, slot));
+    let arena = pool.arenas.get_or_insert(index, || Arena::new(pool, index));
     let mut miss = Miss { locked, arena, request };
     if miss.enroll() {
         miss.locked.collect(arena);
@@ -179,14 +179,14 @@ impl Miss<'_> {
     }
 
     fn take_own(&self) -> Option<PooledBlock> {
-        self.request.lease(self.arena, None)
+        self.request.allocate(self.arena, None)
     }
 
     fn take_ready(&mut self) -> Option<PooledBlock> {
         let ready = &mut self.locked.central.ready[Class::of(self.request.size)];
         let window = self.request.share_of(&ready.best_fit(self.request.size)?, self.arena);
         ready.take(&window);
-        self.request.lease(self.arena, Some(window))
+        self.request.allocate(self.arena, Some(window))
     }
 
     fn place(&mut self, effort: Effort) -> Attempt {

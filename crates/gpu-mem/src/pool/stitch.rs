@@ -14,9 +14,9 @@ use gpu_core::Result;
 
 use super::class::Class;
 use super::holes::Holes;
-use super::lease::PooledBlock;
 use super::place::Effort;
 use super::ranges::len;
+use super::receipt::PooledBlock;
 use super::refill::Request;
 
 /// Holes that add up to less than this, or than one part in `SLACK_DIVISOR`, are left alone.
@@ -138,6 +138,6 @@ impl Holes<'_, '_> {
             }
         };
         parts.iter().for_each(|part| self.claim(part));
-        Ok(Some(self.arena.lease_stitched(request.bytes, address, parts)))
+        Ok(Some(self.arena.allocate_stitched(request.bytes, address, parts)))
     }
 }

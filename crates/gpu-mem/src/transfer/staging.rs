@@ -45,15 +45,16 @@ pub struct Staging {
     max_memory: usize,
 }
 
-struct Slot {
+struct Installed {
     settings: Staging,
     ring: Option<Arc<Ring>>,
 }
 
-static SLOTS: PerDevice<Mutex<Slot>> = PerDevice::new();
+static INSTALLED: PerDevice<Mutex<Installed>> = PerDevice::new();
 
-fn slot_of(device: &Device) -> Result<&'static Mutex<Slot>> {
-    SLOTS.get_or_make(device, || Ok(Mutex::new(Slot { settings: Staging::new(), ring: None })))
+fn installed_on(device: &Device) -> Result<&'static Mutex<Installed>> {
+    INSTALLED
+        .get_or_make(device, || Ok(Mutex::new(Installed { settings: Staging::new(), ring: None })))
 }
 
 impl Staging {
@@ -91,8 +92,10 @@ impl Staging {
                 2 * SMALLEST_CHUNK
             );
         }
-        let _old =
-            std::mem::replace(&mut *lock(slot_of(device)?), Slot { settings: self, ring: None });
+        let _old = std::mem::replace(
+            &mut *lock(installed_on(device)?),
+            Installed { settings: self, ring: None },
+        );
         Ok(())
     }
 }
@@ -105,14 +108,15 @@ impl Default for Staging {
 
 /// The ring for elements of `element_size` bytes, unless staging is off or they do not fit a chunk.
 pub(super) fn ring(device: &Device, element_size: usize) -> Result<Option<Arc<Ring>>> {
-    let mut slot = lock(slot_of(device)?);
-    let threads = slot.settings.threads.min(slot.settings.max_memory / (2 * SMALLEST_CHUNK));
-    if slot.ring.is_none() && threads > 0 {
-        let chunk = slot.settings.max_memory / (2 * threads) / SMALLEST_CHUNK * SMALLEST_CHUNK;
+    let mut installed = lock(installed_on(device)?);
+    let threads =
+        installed.settings.threads.min(installed.settings.max_memory / (2 * SMALLEST_CHUNK));
+    if installed.ring.is_none() && threads > 0 {
+        let chunk = installed.settings.max_memory / (2 * threads) / SMALLEST_CHUNK * SMALLEST_CHUNK;
         let ring = Ring::new(device, threads, chunk.min(LARGEST_CHUNK))?;
-        slot.ring = Some(Arc::new(ring));
+        installed.ring = Some(Arc::new(ring));
     }
-    Ok(slot.ring.clone().filter(|_| element_size <= SMALLEST_CHUNK))
+    Ok(installed.ring.clone().filter(|_| element_size <= SMALLEST_CHUNK))
 }
 
 /// The ring, if it beats the driver at copying these contiguous bytes.

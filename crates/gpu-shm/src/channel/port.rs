@@ -92,10 +92,10 @@ impl Port {
         &self,
         slot: usize,
         size: usize,
-        lease: Arc<dyn Any + Send + Sync>,
+        anchor: Arc<dyn Any + Send + Sync>,
     ) -> RegionView {
         RegionView {
-            lease: Some(lease),
+            anchor: Some(anchor),
             backing: self.data.backing.clone(),
             range: self.range_of(slot, size),
         }

@@ -45,7 +45,7 @@ pub struct Receiver {
 #[derive(Debug)]
 pub struct Received {
     view: RegionView,
-    lease: Arc<Lease>,
+    held: Arc<SlotBeingRead>,
     dtype: DType,
     shape: Vec<usize>,
 }
@@ -53,7 +53,7 @@ pub struct Received {
 crate::derefs_to_view!(Received);
 
 #[derive(Debug)]
-struct Lease {
+struct SlotBeingRead {
     port: Arc<Port>,
     slot: Option<usize>,
     /// The process that received it. A forked child must not give back what that one still reads.
@@ -115,9 +115,12 @@ impl Receiver {
             })?;
         let slot = port.hand_over(message[0], true)?;
         self.received += 1;
-        let lease =
-            Arc::new(Lease { port: port.clone(), slot: Some(slot), process: crate::process::id() });
-        Ok(Some(Received { view: port.view(slot, size, lease.clone()), lease, dtype, shape }))
+        let held = Arc::new(SlotBeingRead {
+            port: port.clone(),
+            slot: Some(slot),
+            process: crate::process::id(),
+        });
+        Ok(Some(Received { view: port.view(slot, size, held.clone()), held, dtype, shape }))
     }
 }
 
@@ -152,14 +155,14 @@ impl Received {
     /// `Busy` if a tensor still views the slot, which then goes back with that.
     pub fn release(self) -> Result<()> {
         drop(self.view);
-        match Arc::into_inner(self.lease) {
-            Some(mut lease) => lease.release(),
+        match Arc::into_inner(self.held) {
+            Some(mut held) => held.release(),
             None => fail!(Busy, "a tensor still views the slot"),
         }
     }
 }
 
-impl Lease {
+impl SlotBeingRead {
     fn release(&mut self) -> Result<()> {
         let Some(slot) = self.slot.take().filter(|_| self.process == crate::process::id()) else {
             return Ok(());
@@ -180,7 +183,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for SlotBeingRead {
     fn drop(&mut self) {
         let may_wait = self.port.data.device().is_some();
         let mut release = || _ = report("releasing a channel's slot", self.release());

@@ -52,13 +52,13 @@ pub struct Sender {
 #[derive(Debug)]
 pub struct Outgoing {
     view: RegionView,
-    lease: Arc<Lease>,
+    held: Arc<SlotBeingWritten>,
 }
 
 crate::derefs_to_view!(Outgoing);
 
 #[derive(Debug)]
-struct Lease {
+struct SlotBeingWritten {
     port: Arc<Port>,
     free: Arc<Mutex<Vec<usize>>>,
     slot: usize,
@@ -139,13 +139,13 @@ impl Sender {
             Ok(lock(free).pop())
         })?;
         Ok(slot.map(|slot| {
-            let lease = Arc::new(Lease {
+            let held = Arc::new(SlotBeingWritten {
                 port: port.clone(),
                 free: free.clone(),
                 slot,
                 is_sent: false.into(),
             });
-            Outgoing { view: port.view(slot, port.control.slot_size, lease.clone()), lease }
+            Outgoing { view: port.view(slot, port.control.slot_size, held.clone()), held }
         }))
     }
 }
@@ -177,7 +177,7 @@ impl Outgoing {
         if let Err(error) = self.check_ready(dtype, shape) {
             return Err(SendError { error, slot: Some(Box::new(self)) });
         }
-        let Lease { port, slot, is_sent, .. } = &*self.lease;
+        let SlotBeingWritten { port, slot, is_sent, .. } = &*self.held;
         is_sent.store(true, Ordering::Relaxed);
         (port
             .hand_over(*slot as u64, true)
@@ -187,9 +187,9 @@ impl Outgoing {
 
     fn check_ready(&mut self, dtype: DType, shape: &[usize]) -> Result<()> {
         message::checked_size(dtype, shape, self.size_in_bytes())?;
-        self.view.lease = None;
-        let is_viewed = Arc::get_mut(&mut self.lease).is_none();
-        self.view.lease = Some(self.lease.clone());
+        self.view.anchor = None;
+        let is_viewed = Arc::get_mut(&mut self.held).is_none();
+        self.view.anchor = Some(self.held.clone());
         if is_viewed {
             fail!(Busy, "a tensor still views the slot that is to be sent");
         }
@@ -223,7 +223,7 @@ impl From<SendError> for Error {
     }
 }
 
-impl Drop for Lease {
+impl Drop for SlotBeingWritten {
     fn drop(&mut self) {
         if !*self.is_sent.get_mut() {
             lock(&self.free).push(self.slot);

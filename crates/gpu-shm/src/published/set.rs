@@ -55,8 +55,8 @@ impl Contents {
     pub(super) fn new(table: Arc<Table>, region: FdRegion) -> Self {
         let tensors = table.entries.iter().enumerate().map(|(position, entry)| {
             let mut view = RegionView::new(region.backing.clone(), entry.bytes.clone());
-            // A view with a lease is not divided into slots.
-            view.lease = Some(table.clone());
+            // A view with an anchor is not divided into slots.
+            view.anchor = Some(table.clone());
             NamedTensor { view, table: table.clone(), position }
         });
         Self { tensors: tensors.collect(), table, region }

@@ -69,8 +69,8 @@ impl Source for Chunks {
             let whole = 0..allocation.size_in_bytes();
             stream.submit(|submission| allocation.declare(submission, whole, Access::Write))?;
         }
-        let parts = match allocation.lease().filter(|_| self.is_divisible()) {
-            Some(lease) => lease.parts(),
+        let parts = match allocation.receipt().filter(|_| self.is_divisible()) {
+            Some(receipt) => receipt.parts(),
             None => {
                 // The gap keeps it from being joined to the next.
                 let whole = self.next..self.next + bytes;

@@ -20,13 +20,13 @@ const DEFERRED_BEFORE_POLLING: usize = 64;
 pub(crate) struct PooledBlock {
     pub address: u64,
     pub size: usize,
-    pub lease: Lease,
+    pub receipt: Receipt,
 }
 
 /// A live block. Dropping it frees the block on its arena's stream.
 ///
 /// It holds no reference count: an arena with live bytes keeps its pool alive through `keep_alive`.
-pub(crate) struct Lease {
+pub(crate) struct Receipt {
     arena: NonNull<Arena>,
     block: BlockId,
     /// Its size, so that freeing need not wait for a cache miss on its node in the heap.
@@ -34,11 +34,11 @@ pub(crate) struct Lease {
 }
 
 // SAFETY: it is a shared reference to an arena, which is `Sync`.
-unsafe impl Send for Lease {}
+unsafe impl Send for Receipt {}
 // SAFETY: it is a shared reference to an arena, which is `Sync`.
-unsafe impl Sync for Lease {}
+unsafe impl Sync for Receipt {}
 
-impl Lease {
+impl Receipt {
     /// `arena` must already count `block` as live.
     #[inline]
     pub(super) fn new(arena: &Arena, block: BlockId, units: Units) -> Self {
@@ -129,15 +129,15 @@ fn answer_alarm(arena: &Arena, state: &mut ArenaState) -> Option<Arc<Shared>> {
     if state.live_bytes == 0 { state.keep_alive.take() } else { None }
 }
 
-impl Drop for Lease {
+impl Drop for Receipt {
     #[inline]
     fn drop(&mut self) {
         free(self.arena, self.block, self.units);
     }
 }
 
-/// Drops the lease that has these fields, which unlike a `Lease` are passed in registers.
+/// Drops the receipt that has these fields, which unlike a `Receipt` are passed in registers.
 #[inline(never)]
 fn free(arena: NonNull<Arena>, block: BlockId, units: Units) {
-    ManuallyDrop::new(Lease { arena, block, units }).end(|state, _| state.free(block, units));
+    ManuallyDrop::new(Receipt { arena, block, units }).end(|state, _| state.free(block, units));
 }
