@@ -1,6 +1,8 @@
 //! Reading and checking the header of one file.
 #![forbid(unsafe_code)]
 
+use std::collections::HashSet;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -8,10 +10,11 @@ use std::sync::Arc;
 
 use ::safetensors::Dtype;
 use ::safetensors::tensor::{Metadata, TensorInfo};
-use gpu_core::{DType, Result, fail};
+use gpu_core::{DType, Error, ErrorKind, Result, fail};
 
 use super::Contents;
 use super::entry::{Entry, Shard};
+use super::listing::Listing;
 use crate::format::Format;
 use crate::layout::Layout;
 
@@ -53,12 +56,16 @@ pub(super) fn read(path: &Path) -> Result<Contents> {
 fn read_contents(path: &Path) -> Result<Contents> {
     let (file, size) = open(path)?;
     let json = read_json(&file, size)?;
+    let Listing { mut tensors, metadata } = serde_json::from_slice(&json).map_err(invalid)?;
+    tensors.sort_unstable_by(|(a, x), (b, y)| (x.data_offsets, a).cmp(&(y.data_offsets, b)));
+    let (shard, data) =
+        (Arc::new(Shard { file, path: path.to_owned() }), PREFIX + json.len() as u64);
+    let entries = tensors.iter().map(|(name, info)| {
+        entry(&shard, data, name, info).map_err(|error| error.context(format!("tensor {name:?}")))
+    });
+    let entries = entries.collect::<Result<Vec<_>>>();
     // This checks that the tensors have their sizes, and tile the data with no gap or overlap.
-    let header: Metadata = match serde_json::from_slice(&json) {
-        Ok(header) => header,
-        Err(error) => fail!(InvalidData, "its header is invalid: {error}"),
-    };
-    let data = PREFIX + json.len() as u64;
+    let header = Metadata::new(None, tensors).map_err(invalid)?;
     let end = u128::from(data) + header.data_len() as u128;
     if end > size.into() {
         fail!(InvalidData, "it is cut short: it has {size} bytes, and its tensors end at {end}");
@@ -66,13 +73,16 @@ fn read_contents(path: &Path) -> Result<Contents> {
     if end < size.into() {
         fail!(InvalidData, "it has {size} bytes, but its tensors end at {end}");
     }
-    let shard = Arc::new(Shard { file, path: path.to_owned() });
-    let entries = header.tensors().into_iter().map(|(name, info)| {
-        entry(&shard, data, &name, info).map_err(|error| error.context(format!("tensor {name:?}")))
-    });
-    let mut entries = entries.collect::<Result<Vec<_>>>()?;
-    entries.sort_unstable_by(|a, b| (a.offset, a.size, &a.name).cmp(&(b.offset, b.size, &b.name)));
-    Ok(Contents { entries, metadata: header.metadata().clone().into_iter().flatten().collect() })
+    let (entries, mut names) = (entries?, HashSet::new());
+    names.reserve(entries.len());
+    if let Some(twice) = entries.iter().find(|entry| !names.insert(entry.name())) {
+        fail!(InvalidData, "its header has the name {:?} twice", twice.name());
+    }
+    Ok(Contents { entries, metadata })
+}
+
+fn invalid(cause: impl Display) -> Error {
+    Error::new(ErrorKind::InvalidData, format!("its header is invalid: {cause}"))
 }
 
 fn read_json(file: &File, size: u64) -> Result<Vec<u8>> {
@@ -109,7 +119,7 @@ fn entry(shard: &Arc<Shard>, data: u64, name: &str, info: &TensorInfo) -> Result
     else {
         fail!(InvalidData, "{format} {:?} does not fill the bytes {start}..{end}", info.shape);
     };
-    let (shard, name, offset) = (shard.clone(), name.to_owned(), data + start as u64);
+    let (shard, name, offset) = (shard.clone(), name.to_owned(), data.saturating_add(start as u64));
     Ok(Entry { shard, name, format, shape: layout.shape, offset, size })
 }
 

@@ -50,11 +50,13 @@ mod entry;
 mod folder;
 mod header;
 mod index;
+mod listing;
 mod loader;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 pub use entry::Entry;
 use gpu_core::{Result, Stream, fail};
@@ -82,7 +84,8 @@ pub struct Checkpoint {
     path: PathBuf,
     contents: Contents,
     /// Positions in the entries.
-    by_name: HashMap<String, usize>,
+    /// Made by the first search, since loading everything needs none.
+    by_name: OnceLock<HashMap<String, usize>>,
 }
 
 /// What one file or an index describes.
@@ -118,8 +121,7 @@ impl Checkpoint {
             true => index::read(&path),
             false => header::read(&path),
         }?;
-        let names = contents.entries.iter().map(|entry| entry.name().to_owned());
-        Ok(Self { path, by_name: names.zip(0..).collect(), contents })
+        Ok(Self { path, contents, by_name: OnceLock::new() })
     }
 
     /// Its tensors, shard by shard and in the order of their bytes.
@@ -133,7 +135,8 @@ impl Checkpoint {
     /// # Errors
     /// `NotFound` if it has none.
     pub fn entry(&self, name: &str) -> Result<&Entry> {
-        match self.by_name.get(name) {
+        let names = self.entries().iter().map(|entry| entry.name().to_owned());
+        match self.by_name.get_or_init(|| names.zip(0..).collect()).get(name) {
             Some(position) => Ok(&self.entries()[*position]),
             None => fail!(NotFound, "{} has no tensor {name:?}", self.path.display()),
         }

@@ -110,16 +110,16 @@ fn a_bad_file_is_named_with_its_cause() -> TestResult {
     let path = folder.path().join("model.safetensors");
     let tensor = |dtype: &str, shape: Value, offsets: Value| json!({"dtype": dtype, "shape": shape, "data_offsets": offsets});
     let bytes = |start: u64, end: u64| tensor("U8", json!([end - start]), json!([start, end]));
-    let alone = |tensor: Value, len: usize| file_with(&json!({"w": tensor}), &vec![0; len]);
+    let alone = |tensor: Value, len: usize| file_with(json!({"w": tensor}), &vec![0; len]);
     let cases = [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n".into(), "Git LFS"),
         (b"PK\x03\x04\0\0\x08\x08\0\0".into(), "torch.save"),
         (b"GGUF\x03\0\0\0\0\0".into(), "GGUF"),
         (b"<!DOCTYPE html>".into(), "not in the safetensors format"),
         (vec![0; 100], "header is invalid"),
-        (file_with(&json!([]), &[]), "header is invalid"),
-        (file_with(&json!({"a": bytes(0, 4), "b": bytes(2, 6)}), &[0; 6]), "offset for tensor `b`"),
-        (file_with(&json!({"a": bytes(0, 4), "b": bytes(5, 6)}), &[0; 6]), "offset for tensor `b`"),
+        (file_with(json!([]), &[]), "header is invalid"),
+        (file_with(json!({"a": bytes(0, 4), "b": bytes(2, 6)}), &[0; 6]), "offset for tensor `b`"),
+        (file_with(json!({"a": bytes(0, 4), "b": bytes(5, 6)}), &[0; 6]), "offset for tensor `b`"),
         (alone(tensor("U8", json!([4]), json!([4, 0])), 4), "offset for tensor `w`"),
         (alone(tensor("U8", json!([4]), json!([-4, 0])), 4), "-4"),
         (alone(tensor("F32", json!([2]), json!([0, 4])), 4), "shape"),
@@ -130,6 +130,7 @@ fn a_bad_file_is_named_with_its_cause() -> TestResult {
         (alone(tensor("U8", json!(vec![1; 65]), json!([0, 1])), 1), "65 axes"),
         (alone(bytes(0, 1 << 60), 4), "cut short"),
         (alone(bytes(0, 4), 5), "but its tensors end at"),
+        (file_with(format!(r#"{{"w":{},"w":{}}}"#, bytes(0, 1), bytes(1, 2)), &[0; 2]), "twice"),
     ];
     for (bytes, cause) in cases {
         fs::write(&path, bytes)?;

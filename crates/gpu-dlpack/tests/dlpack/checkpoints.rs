@@ -9,7 +9,7 @@ use gpu_dlpack::Tensor;
 use gpu_dlpack::safetensors::{Checkpoint, Loader};
 use gpu_mem::resource::Limiting;
 use gpu_mem::{Buffer, DeviceArray, Staging, default_pool, override_resource, to_device};
-use serde_json::{Value, json};
+use serde_json::json;
 use test_kit::dlpack::Theirs;
 use test_kit::support::{MIB, assert_all, hold, streams};
 use test_kit::{TestResult, assert_fails, sim, tests};
@@ -38,7 +38,7 @@ tests! {
 /// A name, a type as the format calls it, a shape, and the bytes.
 pub type Stored<'a> = (&'a str, &'a str, &'a [usize], &'a [u8]);
 
-pub fn file_with(header: &Value, data: &[u8]) -> Vec<u8> {
+pub fn file_with(header: impl ToString, data: &[u8]) -> Vec<u8> {
     let header = header.to_string();
     [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()
 }
@@ -51,7 +51,7 @@ pub fn file_of(tensors: &[Stored<'_>]) -> Vec<u8> {
         header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": offsets});
         data.extend_from_slice(bytes);
     }
-    file_with(&header, &data)
+    file_with(header, &data)
 }
 
 fn saved(tensors: &[Stored<'_>]) -> gpu_core::Result<(tempfile::NamedTempFile, Checkpoint)> {

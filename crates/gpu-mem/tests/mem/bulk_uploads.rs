@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{Seek, Write};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use gpu_core::internal::driver::types::CUDA_ERROR_NOT_SUPPORTED;
 use gpu_mem::resource::Plain;
 use gpu_mem::{Buffer, Staging, UninitBuffer, to_device, to_device_many};
 use ndarray::{Array2, s};
@@ -21,6 +22,8 @@ tests! {
     ],
     [Sim] => [
         small_arrays_share_driver_calls,
+        many_arrays_grow_the_pool_in_few_pages,
+        the_ring_works_where_memory_cannot_be_registered,
         a_short_upload_does_not_wait_for_the_end_of_a_long_one,
     ],
 }
@@ -136,6 +139,24 @@ fn small_arrays_share_driver_calls() -> TestResult {
     drop(buffers);
     assert_eq!(gpu_mem::default_pool(&device)?.live_bytes(), 1024);
     assert_all(&kept, 7777, &stream);
+    Ok(())
+}
+
+fn many_arrays_grow_the_pool_in_few_pages() -> TestResult {
+    let (device, [stream]) = streams()?;
+    let list = vec![7u8; 3 * MIB];
+    let buffers = to_device_many(&vec![&list[..]; 64], &stream)?;
+    assert!(sim::calls("cuMemCreate") <= 16, "{} pages", sim::calls("cuMemCreate"));
+    assert_eq!(gpu_mem::default_pool(&device)?.peak_pool_size(), 192 * MIB);
+    assert_all(&buffers[63], 7, &stream);
+    Ok(())
+}
+
+fn the_ring_works_where_memory_cannot_be_registered() -> TestResult {
+    let (_, [stream]) = streams()?;
+    sim::fail("cuMemHostRegister", 0, CUDA_ERROR_NOT_SUPPORTED.raw());
+    assert_all(&to_device(&vec![7u8; 9 * MIB], &stream)?, 7, &stream);
+    assert_eq!((sim::calls("cuMemHostRegister"), sim::calls("cuMemHostAlloc")), (1, 1));
     Ok(())
 }
 

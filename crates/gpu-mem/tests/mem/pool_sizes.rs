@@ -24,6 +24,7 @@ tests! {
     ],
     [Sim] => [addresses_are_reserved_in_proportion, a_view_is_mapped_once, old_views_make_way],
     [Sim] => [a_block_that_keeps_growing_is_seldom_mapped_anew, headroom_gives_way_at_the_cap],
+    [Sim] => [a_trimmed_pool_grows_back_in_fewer_pages],
     [Sim, TwoDevices] => [a_peer_reaches_stitched_blocks],
 }
 
@@ -42,6 +43,22 @@ fn small_blocks_pin_no_large_ones() -> TestResult {
     let _least = Vec::from_iter(pairs.into_iter().map(|[_, least]| least));
     pool.trim()?;
     assert!(pool.pool_size() <= 4 * pool.live_bytes(), "{pool:?}");
+    Ok(())
+}
+
+fn a_trimmed_pool_grows_back_in_fewer_pages() -> TestResult {
+    sim::set("memory", 8 << 30);
+    let (device, [stream]) = streams()?;
+    let pool = Pool::new(&device)?;
+    let epoch = || -> gpu_core::Result<_> {
+        let before = sim::calls("cuMemCreate");
+        drop(Vec::from_iter((0..400).map(|_| pool.allocate(5 * MIB, &stream).unwrap())));
+        pool.trim()?;
+        Ok((sim::calls("cuMemCreate") - before, pool.peak_pool_size()))
+    };
+    let ((first_pages, first_peak), (pages, peak)) = (epoch()?, epoch()?);
+    assert!(2 * pages < first_pages, "{pages} pages after {first_pages}");
+    assert_eq!((peak, pool.pool_size()), (first_peak, 0));
     Ok(())
 }
 
