@@ -3,7 +3,7 @@
 The arguments are a checkpoint's path, and JSON with `sum`, `is_cold` and `rounds`.
 """
 
-import importlib
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -44,6 +44,7 @@ LOADERS: dict[str, tuple[str, Callable[[Any], Tensors]]] = {
     "safetensors": ("safetensors.torch", lambda module: module.load_file(PATH, device=0)),
     "InstantTensor": ("instanttensor", instanttensor(lambda module: None)),
     "InstantTensor, buffered": ("instanttensor", instanttensor(lambda module: module.BackendPolicy.BUFFERED)),
+    "InstantTensor, buffered AIO": ("instanttensor", instanttensor(lambda module: module.Backend.AIO_BUFFERED)),
     "InstantTensor, mapped": ("instanttensor", instanttensor(lambda module: module.Backend.MMAP)),
     "fastsafetensors": ("fastsafetensors", fastsafetensors),
     "Run:ai's streamer": ("runai_model_streamer", runai),
@@ -81,7 +82,12 @@ def outcome(name: str) -> float | str:
     try:
         return statistics.median(in_new_process(name) for _ in range(TASK["rounds"]))
     except Exception as error:
+        # Only a peer's mode may fail, as some do on some file systems.
+        if LOADERS[name][0] == "gpu_mem":
+            raise
         return repr(error)[:100]
 
 
+if not all(importlib.util.find_spec(module.split(".")[0]) for module, _ in LOADERS.values()):
+    sys.exit("a peer is missing: pip install safetensors instanttensor fastsafetensors runai-model-streamer")
 print(json.dumps({name: outcome(name) for name in LOADERS}))

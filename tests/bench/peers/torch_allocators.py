@@ -143,7 +143,8 @@ def table(title: str, header: list[str], rows: list[list[str]]) -> None:
 
 def compared(name: str, figures: list[float], digits: int) -> list[str]:
     """A row of ours and its peers, where less is better."""
-    return [name, *(f"{it:.{digits}f}" for it in figures), f"{figures[0] / min(figures[1:]):.3f}"]
+    best = math.nan if any(map(math.isnan, figures)) else min(figures[1:])
+    return [name, *(f"{it:.{digits}f}" for it in figures), f"{figures[0] / best:.3f}"]
 
 
 def cupy_rows() -> list[list[str]]:
@@ -164,6 +165,11 @@ def cupy_rows() -> list[list[str]]:
 
 def together(workers: list[Worker], command: str) -> list[Any]:
     return [worker.answer() for worker in [worker.tell(command) for worker in workers]]
+
+
+def first_runs(workers: list[Worker], command: str, tolerance: float) -> list[Any]:
+    """A job with a tolerance lets cuDNN time its algorithms, so each worker has the GPU to itself."""
+    return [worker.tell(command).answer() for worker in workers] if tolerance else together(workers, command)
 
 
 def in_turns(groups: list[list[Worker]], command: str, turns: int) -> list[list[Any]]:
@@ -189,11 +195,7 @@ def measure_calls(groups: list[list[Worker]]) -> None:
 def measure_steps(ours: list[Worker], theirs: list[Worker]) -> None:
     table("Milliseconds for a job's steps", ["job", *HEADER[:2], "ours over PyTorch", "results differ by"], [])
     for job, (_, tolerance) in JOBS.items():
-        # cuDNN times its algorithms in the first run, so it has the GPU to itself then.
-        if tolerance:
-            results = [worker.tell(f"results {job}").answer() for worker in theirs + ours]
-        else:
-            results = together(theirs + ours, f"results {job}")
+        results = first_runs(theirs + ours, f"results {job}", tolerance)
         difference = max(abs(a / b - 1) for other in results for a, b in zip(other, results[0], strict=True))
         seconds = in_turns([ours, theirs], f"steps {job}", ROUNDS * COPIES)
         print_row([*compared(job, [statistics.median(its) * 1e3 for its in seconds], 1), f"{difference:.2%}"])
@@ -204,8 +206,11 @@ def measure_steps(ours: list[Worker], theirs: list[Worker]) -> None:
 def measure_caps(workers: list[Worker]) -> None:
     title = "The smallest cap under which a job finishes, in MiB; and what it reserves with no cap"
     table(title, ["job", "peak requested", *HEADER, *(f"{name}, no cap" for name in ALLOCATORS)], [])
-    for job in JOBS:
-        footprints = together(workers, f"footprint {job}")
+    for job, (_, tolerance) in JOBS.items():
+        # Its peak is that of the first epoch.
+        if job == "lightning_second_epoch":
+            continue
+        footprints = first_runs(workers, f"footprint {job}", tolerance)
         requested = footprints[1][0]
         smallest = [cap / MIB for cap in together(workers, f"smallest_cap {job} {requested}")]
         uncapped = [f"{reserved / MIB:.0f}" for _, reserved in footprints]

@@ -5,10 +5,11 @@ use std::process::Command;
 use std::time::Instant;
 
 use ::gpt2::{Gpt2, Weights};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys;
 use gpu_core::{Device, DeviceGuard, Stream};
 use serde_json::json;
+use test_kit::Need;
 
 use super::process::Run;
 use super::queueing::check;
@@ -75,6 +76,9 @@ fn decode(
 
 /// `mode` is that of transformers: `eager` or `compiled`.
 pub fn run(device: &Device, mode: &str) -> Result<()> {
+    if let Some(missing) = Need::Library("libcublas.so").unmet() {
+        bail!("{missing}");
+    }
     let folder = tempfile::tempdir()?;
     let task = json!({"prompt": prompt(), "steps": STEPS, "mode": mode}).to_string();
     let peer = python("transformers_gpt2.py", &[folder.path().as_ref(), task.as_ref()])?;

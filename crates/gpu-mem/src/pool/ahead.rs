@@ -27,7 +27,11 @@ pub fn grow_ahead(device: &Device, sizes: impl IntoIterator<Item = usize>) -> Re
     let free = pool.shared.reserved_bytes().saturating_sub(pool.shared.live_bytes());
     for class in Class::BOTH {
         let lacking = needed[class].saturating_sub(free);
-        if lacking >= WORTH_GROWING_AHEAD && locked.central.backing.as_pages().is_some() {
+        // More than the device has free would be asked for as one page, which no trim can split.
+        if lacking >= WORTH_GROWING_AHEAD
+            && locked.central.backing.as_pages().is_some()
+            && lacking <= device.memory_info()?.free as u64
+        {
             match locked.grow(class, None, lacking, 0) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => break,
                 grown => grown?,

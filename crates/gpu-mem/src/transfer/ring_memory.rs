@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use gpu_core::internal::driver::types::CU_MEMHOSTREGISTER_PORTABLE;
 use gpu_core::internal::driver::{RelaxedCapture, api};
 use gpu_core::internal::support::report;
-use gpu_core::{DevicePtr, ErrorKind, Result, Stream};
+use gpu_core::{DevicePtr, Result, Stream};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use super::crew::Crew;
@@ -58,6 +58,11 @@ pub(super) fn pin(
     crew: &Crew,
     helpers: usize,
 ) -> Result<Allocation> {
+    // Some devices, such as older Jetsons, and some sandboxes cannot register memory.
+    register(bytes, stream, crew, helpers).or_else(|_| Pinned::new().allocate(bytes, stream))
+}
+
+fn register(bytes: usize, stream: &Stream, crew: &Crew, helpers: usize) -> Result<Allocation> {
     let mapping = Mapping::new(bytes + HUGE_PAGE)?;
     let (start, next) = (mapping.address.next_multiple_of(HUGE_PAGE), AtomicUsize::new(0));
     let touch_some = || {
@@ -73,15 +78,7 @@ pub(super) fn pin(
     let device = stream.device();
     let _relaxed = RelaxedCapture::enter(&device)?;
     // SAFETY: the range is in the mapping, which `release` keeps until it is unregistered.
-    let registered =
-        unsafe { api::cuMemHostRegister(start as *mut _, bytes, CU_MEMHOSTREGISTER_PORTABLE) };
-    match registered.map_err(gpu_core::Error::from) {
-        // Some devices, such as older Jetsons, cannot register memory.
-        Err(error) if error.kind() == ErrorKind::Unsupported => {
-            return Pinned::new().allocate(bytes, stream);
-        }
-        registered => registered?,
-    }
+    unsafe { api::cuMemHostRegister(start as *mut _, bytes, CU_MEMHOSTREGISTER_PORTABLE) }?;
     let mapping = std::mem::ManuallyDrop::new(mapping);
     let release = move |pending: PendingWork| {
         let freed = RelaxedCapture::enter(&device).and_then(|_relaxed| {

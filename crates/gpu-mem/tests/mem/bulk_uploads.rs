@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Seek, Write};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use gpu_core::internal::driver::types::CUDA_ERROR_NOT_SUPPORTED;
+use gpu_core::internal::driver::types::CUDA_ERROR_INVALID_VALUE;
 use gpu_mem::resource::Plain;
 use gpu_mem::{Buffer, Staging, UninitBuffer, to_device, to_device_many};
 use ndarray::{Array2, s};
@@ -144,7 +144,7 @@ fn small_arrays_share_driver_calls() -> TestResult {
 
 fn many_arrays_grow_the_pool_in_few_pages() -> TestResult {
     let (device, [stream]) = streams()?;
-    let list = vec![7u8; 3 * MIB];
+    let list = vec![7u32; 3 * MIB / 4];
     let buffers = to_device_many(&vec![&list[..]; 64], &stream)?;
     assert!(sim::calls("cuMemCreate") <= 16, "{} pages", sim::calls("cuMemCreate"));
     assert_eq!(gpu_mem::default_pool(&device)?.peak_pool_size(), 192 * MIB);
@@ -154,8 +154,8 @@ fn many_arrays_grow_the_pool_in_few_pages() -> TestResult {
 
 fn the_ring_works_where_memory_cannot_be_registered() -> TestResult {
     let (_, [stream]) = streams()?;
-    sim::fail("cuMemHostRegister", 0, CUDA_ERROR_NOT_SUPPORTED.raw());
-    assert_all(&to_device(&vec![7u8; 9 * MIB], &stream)?, 7, &stream);
+    sim::fail("cuMemHostRegister", 0, CUDA_ERROR_INVALID_VALUE.raw());
+    assert_all(&to_device(&vec![7u32; 2 * MIB], &stream)?, 7, &stream);
     assert_eq!((sim::calls("cuMemHostRegister"), sim::calls("cuMemHostAlloc")), (1, 1));
     Ok(())
 }

@@ -4,7 +4,7 @@ use gpu_core::internal::driver::api;
 use gpu_core::internal::driver::types::CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
 use gpu_core::{Capability, DeviceGuard, Stream};
 use gpu_mem::internal::slices::assume_writable;
-use gpu_mem::resource::Pinned;
+use gpu_mem::resource::{Pinned, Plain};
 use gpu_mem::{Allocation, BlockState, Buffer, Pool, Resource, Slice};
 use test_kit::support::{MIB, assert_all, filled, hold, streams};
 use test_kit::{TestResult, assert_fails, sim, tests};
@@ -59,6 +59,10 @@ fn a_trimmed_pool_grows_back_in_fewer_pages() -> TestResult {
     let ((first_pages, first_peak), (pages, peak)) = (epoch()?, epoch()?);
     assert!(2 * pages < first_pages, "{pages} pages after {first_pages}");
     assert_eq!((peak, pool.pool_size()), (first_peak, 0));
+
+    // Near a full device, large pages would pin memory that others need.
+    let _others = Plain::new().allocate(5 << 30, &stream)?;
+    assert_eq!(epoch()?.0, first_pages);
     Ok(())
 }
 

@@ -104,11 +104,13 @@ impl Pages {
         let granularity = self.source.granularity();
         let page = (self.most_held / PAGES_PER_POOL).min(LARGEST_PAGE) / granularity * granularity;
         let size = bytes.checked_next_multiple_of(page)?;
+        let is_plenty = |room: u64| 2 * self.most_held <= self.held + room;
         let is_worthwhile = class == Class::Large
             && page > granularity.max(size / PAGES_PER_GROWTH)
             && self.held + size <= self.most_held
-            && 2 * self.most_held <= self.held + room
-            && end.is_none_or(|end| self.room_after(end) >= size);
+            && end.is_none_or(|end| self.room_after(end) >= size)
+            && is_plenty(room)
+            && self.source.device().memory_info().is_ok_and(|it| is_plenty(it.free as u64));
         is_worthwhile.then(|| vec![page; (size / page) as usize])
     }
 
