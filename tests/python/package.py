@@ -113,7 +113,7 @@ try:
     tensor = torch.ones(torch.cuda.mem_get_info()[1] // 50, dtype=torch.uint8, device="cuda")
     print(tensor[-1].item(), torch.cuda.memory_reserved())
 except torch.OutOfMemoryError:
-    print("full at", torch.cuda.get_per_process_memory_fraction())
+    print("full at", round(torch.cuda.get_per_process_memory_fraction(), 6))
 """
     for variables, expected in [
         ({"PYTORCH_CUDA_ALLOC_CONF": "per_process_memory_fraction:0.01"}, "full at 0.01\n"),

@@ -23,7 +23,7 @@ class Unordered:
         self.__dlpack__ = lambda **options: tensor.__dlpack__(**options | {"stream": -1})
 
 
-def streams_are_ordered(framework):
+def streams_are_ordered(framework, take_published):
     """Each case fills a tensor with 7, delays that or the reading, and gives the values that it has read."""
     near, far = socket.socketpair()
     sender, receiver = Sender(near, 1, SIZE, device=0), Receiver(far)
@@ -61,7 +61,7 @@ def streams_are_ordered(framework):
         publisher.publish({"w": sevens}, device=0)
         tensors = reader.receive()
         publisher.publish({"w": nines}, device=0)
-        late = read_late(framework.from_dlpack(tensors["w"]))
+        late = read_late(take_published(tensors, "w"))
         del tensors
         return values(late)
 
@@ -94,20 +94,24 @@ def a_model_runs_from_a_published_checkpoint(torch):
             with torch.device("meta"):
                 worker = new_model()
             before = torch.cuda.memory_allocated()
-            worker.load_state_dict({name: torch.from_dlpack(it) for name, it in reader.receive().items()}, assign=True)
+            worker.load_state_dict(reader.receive().to_torch(), assign=True)
             assert torch.cuda.memory_allocated() == before, "the weights were copied"
             assert torch.equal(worker(inputs), expected), publish.__name__
 
 
 def with_torch():
     framework = Torch("cuda")
-    streams_are_ordered(framework)
+    streams_are_ordered(framework, lambda tensors, name: tensors.to_torch()[name])
+    with Publisher(f"{NAME}-host") as publisher:
+        on_host = publisher.publish({"w": numpy.arange(3), "none": numpy.zeros(0)}, device=None).to_torch()
+        assert {name: it.tolist() for name, it in on_host.items()} == {"w": [0, 1, 2], "none": []}
     with framework.torch.no_grad():
         a_model_runs_from_a_published_checkpoint(framework.torch)
 
 
 def with_cupy():
-    streams_are_ordered(Cupy())
+    framework = Cupy()
+    streams_are_ordered(framework, lambda tensors, name: framework.from_dlpack(tensors[name]))
 
 
 globals()[sys.argv[1]]()

@@ -12,6 +12,7 @@ use gpu_shm::{RegionView, TensorData};
 use crate::format::Format;
 use crate::layout::Layout;
 use crate::memory::{Memory, Owner};
+use crate::order::for_any_thread;
 use crate::{Error, Location, Tensor};
 
 /// A [`DType`], or its name in Triton's protocol, such as `"FP32"`.
@@ -92,7 +93,9 @@ impl WriteToRegion for Tensor {
             return unsafe { self.copy_to_address(host.add(offset)) };
         }
         let target = view.slice_mut::<u8>(offset, size)?;
-        let stream = copy_stream(&target.device())?;
+        // The copy follows the producer's work anyway, and on that stream it needs no event.
+        let producer = self.producer_stream().filter(|it| it.device() == target.device());
+        let stream = producer.map_or_else(|| copy_stream(&target.device()), for_any_thread)?;
         self.copy_to(target, &stream)?;
         stream.synchronize()
     }

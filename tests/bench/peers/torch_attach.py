@@ -14,12 +14,13 @@ import torch.multiprocessing
 from gpu_mem.sharing import Reader
 
 ROUNDS = 3
+OURS = ["to_torch", "from_dlpack"]
 
 
-def attach() -> dict[str, torch.Tensor]:
+def attach(way: str) -> dict[str, torch.Tensor]:
     published = Reader(sys.argv[1]).receive()
     assert published is not None
-    return {name: torch.from_dlpack(it) for name, it in published.items()}
+    return published.to_torch() if way == "to_torch" else {name: torch.from_dlpack(it) for name, it in published.items()}
 
 
 def read(owner: Any, way: str) -> None:
@@ -29,8 +30,8 @@ def read(owner: Any, way: str) -> None:
     owner.recv()
 
     start = time.perf_counter()
-    if way == "ours":
-        tensors = attach()
+    if way in OURS:
+        tensors = attach(way)
     else:
         owner.send("asks")
         tensors = owner.recv()
@@ -46,14 +47,14 @@ def read(owner: Any, way: str) -> None:
 def main() -> None:
     # They are forked before CUDA starts here, which saves each the import of torch.
     context, readers = torch.multiprocessing.get_context("fork"), []
-    for way in ROUNDS * ["ours", "separate", "views"]:
+    for way in ROUNDS * [*OURS, "separate", "views"]:
         near, far = context.Pipe()
         process = context.Process(target=read, args=(far, way), daemon=True)
         process.start()
         far.close()
         readers.append((way, near, process))
 
-    separate = {name: it.clone() for name, it in attach().items()}
+    separate = {name: it.clone() for name, it in attach("to_torch").items()}
     sent = {"separate": separate, "views": dict(zip(separate, torch.stack(list(separate.values())), strict=True))}
     torch.cuda.synchronize()
     for _, pipe, _ in readers:

@@ -142,7 +142,8 @@ pub fn run(device: &Device) -> Result<()> {
     let mut table = Table::new(["", "median", "slowest", "over torch's better way"]);
     for (way, times) in [
         ("ours, from Rust", from_rust),
-        ("ours, as torch tensors", times_of("ours")?),
+        ("ours, `to_torch()`", times_of("to_torch")?),
+        ("ours, `torch.from_dlpack` of each", times_of("from_dlpack")?),
         ("torch.multiprocessing, separate tensors", separate),
         ("torch.multiprocessing, views of one tensor", views),
     ] {

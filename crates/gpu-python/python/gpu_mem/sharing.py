@@ -22,6 +22,8 @@ _T = TypeVar("_T")
 _Self = TypeVar("_Self", bound="_Closable[Any]")
 # Python handles signals only between the compiled calls.
 _LONGEST_WAIT = 0.1
+# DLPack's numbers for a CUDA device, and for the stream whose handle is 0.
+_DLPACK_CUDA, _LEGACY_STREAM = 2, 1
 
 
 def _wait(attempt: Callable[[int], _T | None], timeout: float | None) -> _T | None:
@@ -77,6 +79,18 @@ class TensorSet(Mapping[str, Any]):
     def version(self) -> int:
         """The version's number. A publisher counts from 1, or on from a version that it republishes."""
         return self._inner.version
+
+    def to_torch(self) -> dict[str, Any]:
+        """Every tensor as PyTorch's, with no copy. It is faster than `torch.from_dlpack` of each."""
+        import torch
+
+        # They are all on one device, and asking for its stream is most of the time of `from_dlpack`.
+        kind, device = next((it.__dlpack_device__() for it in self.values()), (None, None))
+        stream = (torch.cuda.current_stream(device).cuda_stream or _LEGACY_STREAM) if kind == _DLPACK_CUDA else None
+        return {
+            name: torch.from_dlpack(it.__dlpack__(stream=stream, max_version=(1, 0)))
+            for name, it in self._tensors.items()
+        }
 
     def __getitem__(self, name: str) -> Any:
         return self._tensors[name]
