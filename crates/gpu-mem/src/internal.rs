@@ -2,7 +2,7 @@
 
 /// Reading many ranges of files in one copy.
 pub mod files {
-    pub use crate::transfer::{FilePosition, read_files};
+    pub use crate::transfer::{FilePosition, RingStart, read_files};
 }
 
 /// Copies to and from host memory that others may be using.

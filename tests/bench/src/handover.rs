@@ -199,8 +199,13 @@ pub fn run(device: &Device) -> Result<()> {
     }
     table.print("Fill 1 MiB, hand it over, read it with a kernel: microseconds");
 
-    let mut table =
-        Table::new(["filled by", "our answer takes", "ours", "torch.multiprocessing", "ours over torch"]);
+    let mut table = Table::new([
+        "filled by",
+        "our answer takes",
+        "ours",
+        "torch.multiprocessing",
+        "ours over torch",
+    ]);
     for fill in FILLS {
         for (way, answer) in [("both", "a second channel"), ("ours", "torch's queue")] {
             let (ours, torch) = (time_in_python(fill, way)?, time_in_python(fill, "torch")?);

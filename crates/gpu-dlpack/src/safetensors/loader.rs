@@ -3,7 +3,7 @@
 use std::fmt;
 
 use gpu_core::{Result, Stream, fail};
-use gpu_mem::internal::files::read_files;
+use gpu_mem::internal::files::{RingStart, read_files};
 use gpu_mem::internal::pools::grow_ahead;
 use gpu_mem::internal::slices::{assume_writable, room_of};
 use gpu_mem::{SliceMut, UninitBuffer};
@@ -96,7 +96,9 @@ impl<'a> Loader<'a> {
     #[track_caller]
     pub fn load<'e>(self, entries: impl IntoIterator<Item = &'e Entry>) -> Result<Vec<Tensor>> {
         let (entries, mut rooms) = (Vec::from_iter(entries), Vec::new());
-        grow_ahead(&self.stream.device(), entries.iter().map(|entry| entry.size))?;
+        let (device, sizes) = (self.stream.device(), entries.iter().map(|entry| entry.size));
+        let _ring = RingStart::for_read_of(sizes.clone().fold(0, usize::saturating_add), device)?;
+        grow_ahead(&device, sizes)?;
         for entry in entries {
             let room = UninitBuffer::<u8>::new(entry.size, self.stream);
             rooms.push((entry, room.map_err(|error| error.context(format!("loading {entry:?}")))?));

@@ -8,7 +8,7 @@ use super::gather::Strided;
 use super::host_data::Shaped;
 use super::joined::Joined;
 use super::scatter::scatter;
-use super::streaming;
+use super::stores::Stores;
 use crate::buffer::room_of;
 use crate::pool::grow_ahead;
 use crate::{HostData, UninitBuffer};
@@ -52,8 +52,9 @@ pub fn to_device_many<'a, H: HostData + ?Sized + 'a>(
         };
         sources.push(source, len, |_, _| false);
     }
+    let stores = Stores::for_upload_of(sources.len() * size_of::<H::Element>());
     let fill = |start, out: &mut [MaybeUninit<H::Element>]| {
-        let copy = streaming::copier_for_chunk(size_of_val(out));
+        let copy = stores.copier(size_of_val(out));
         for (source, offset, place) in sources.cut(start, out.len()) {
             let out = &mut out[place];
             match source {
@@ -71,6 +72,7 @@ pub fn to_device_many<'a, H: HostData + ?Sized + 'a>(
     // SAFETY: an upload reads none of its targets.
     let targets = rooms.iter_mut().map(|(room, _)| unsafe { room_of(room) });
     scatter(targets, stream, fill, None)?;
+    stores.finish();
     // SAFETY: the upload has written every element.
     let filled = rooms.into_iter().map(|(room, shape)| (unsafe { room.assume_init() }, shape));
     filled.map(|(buffer, shape)| Shaped::with_shape(buffer, shape)).collect()

@@ -15,7 +15,7 @@ use gpu_core::{Device, DevicePtr, Error, Result};
 use super::crew::Crew;
 use super::joined::Joined;
 use super::lane::{Fill, Lane, Steps};
-use super::ring_memory;
+use super::ring_memory::{self, PAGE};
 use super::turns::Turns;
 use crate::Allocation;
 
@@ -44,15 +44,23 @@ pub(super) struct Ring {
 /// Hands out the steps of one copy.
 struct Plan {
     next: AtomicUsize,
-    step: usize,
+    largest_step: usize,
+    element_size: usize,
     len: usize,
     failure: Mutex<Option<Error>>,
 }
 
 impl Plan {
     fn take(&self) -> Option<Range<usize>> {
-        let start = self.next.fetch_add(self.step, Ordering::Relaxed);
-        (start < self.len).then(|| start..self.len.min(start + self.step))
+        let advance = |start| (start < self.len).then(|| self.end_of_step(start));
+        let start = self.next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, advance).ok()?;
+        Some(start..self.end_of_step(start))
+    }
+
+    /// The first steps are short, so that the bus does not idle while every thread fills a chunk.
+    fn end_of_step(&self, start: usize) -> usize {
+        let step = (SMALLEST_STEP + start / 8).next_multiple_of(PAGE).min(self.largest_step);
+        self.len.min(start + step / self.element_size * self.element_size)
     }
 
     fn has_steps(&self) -> bool {
@@ -120,10 +128,10 @@ impl Ring {
         work: impl Fn(&Lane, Steps<'_>) -> Result<()> + Sync,
     ) -> Result<()> {
         let threads = (len / BYTES_PER_THREAD).clamp(1, self.threads);
-        let step =
-            (len / (2 * threads)).next_multiple_of(4096).max(SMALLEST_STEP).min(self.chunk_size);
-        let step = step / element_size * element_size;
-        let plan = Plan { next: AtomicUsize::new(0), step, len, failure: Mutex::new(None) };
+        let largest_step =
+            (len / (2 * threads)).next_multiple_of(PAGE).max(SMALLEST_STEP).min(self.chunk_size);
+        let (next, failure) = Default::default();
+        let plan = Plan { next, largest_step, element_size, len, failure };
         let turn = |longest: usize| {
             if plan.has_steps() {
                 let lane = self.lanes.borrow();

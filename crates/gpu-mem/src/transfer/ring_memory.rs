@@ -17,7 +17,7 @@ use super::crew::Crew;
 use crate::resource::Pinned;
 use crate::{Allocation, MemoryKind, PendingWork, Resource};
 
-const PAGE: usize = 4 << 10;
+pub(super) const PAGE: usize = 4 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Private pages of the process.

@@ -1,6 +1,7 @@
 //! The settings of the pinned ring, and the choice between it and the driver's own copy.
 
 use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 
 use gpu_core::internal::driver::api;
 use gpu_core::internal::driver::types::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
@@ -48,6 +49,12 @@ pub struct Staging {
 struct Installed {
     settings: Staging,
     ring: Option<Arc<Ring>>,
+}
+
+impl Installed {
+    fn lacks_ring(&self) -> bool {
+        self.ring.is_none() && self.settings.threads > 0
+    }
 }
 
 static INSTALLED: PerDevice<Mutex<Installed>> = PerDevice::new();
@@ -111,12 +118,32 @@ pub(super) fn ring(device: &Device, element_size: usize) -> Result<Option<Arc<Ri
     let mut installed = lock(installed_on(device)?);
     let threads =
         installed.settings.threads.min(installed.settings.max_memory / (2 * SMALLEST_CHUNK));
-    if installed.ring.is_none() && threads > 0 {
+    if installed.lacks_ring() {
         let chunk = installed.settings.max_memory / (2 * threads) / SMALLEST_CHUNK * SMALLEST_CHUNK;
         let ring = Ring::new(device, threads, chunk.min(LARGEST_CHUNK))?;
         installed.ring = Some(Arc::new(ring));
     }
     Ok(installed.ring.clone().filter(|_| element_size <= SMALLEST_CHUNK))
+}
+
+/// A thread that makes the ring while its caller allocates. Dropping this waits for the thread.
+#[derive(Debug)]
+pub struct RingStart(Option<JoinHandle<()>>);
+
+impl RingStart {
+    /// It has a thread only if a read of `bytes` would otherwise have to make the ring.
+    pub fn for_read_of(bytes: usize, device: Device) -> Result<Self> {
+        let is_needed = bytes >= SMALLEST_FILLED_COPY && lock(installed_on(&device)?).lacks_ring();
+        // After a failure here the read tries again, and reports what fails then.
+        let start = || thread::Builder::new().spawn(move || drop(ring(&device, 1)));
+        Ok(Self(is_needed.then(start).transpose()?))
+    }
+}
+
+impl Drop for RingStart {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(JoinHandle::join);
+    }
 }
 
 /// The ring, if it beats the driver at copying these contiguous bytes.

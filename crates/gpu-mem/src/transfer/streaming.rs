@@ -3,15 +3,6 @@
 use super::memmove::copy_shared;
 
 const LINE: usize = 64;
-/// A chunk of this size overflows a core's own cache, into the one that the cores share.
-const OVERFLOWS_A_CORE: usize = 2 << 20;
-
-/// The faster way to fill a pinned chunk of `len` bytes. Its safety conditions are those of `copy`.
-///
-/// The bus reads fastest from the shared cache, then from memory, and slowest from a core's cache.
-pub(super) fn copier_for_chunk(len: usize) -> unsafe fn(*mut u8, *const u8, usize) {
-    if len >= OVERFLOWS_A_CORE { copy_shared } else { copy }
-}
 
 /// Copies past the cache where the processor can. That saves reading the target first, and
 /// saves the bus from fetching it out of a core's cache.

@@ -12,7 +12,7 @@ use super::host_data::Shaped;
 use super::lane::Fill;
 use super::scatter::{self, scatter};
 use super::staging::{self, SMALLEST_FILLED_COPY};
-use super::streaming;
+use super::stores::Stores;
 use crate::buffer::{cast_for_copy, initialize};
 use crate::{HostData, Numeric, SliceMut, UninitBuffer};
 
@@ -116,14 +116,16 @@ pub(super) unsafe fn contiguous<T: DeviceCopy>(
         // SAFETY: the caller keeps that many bytes at `from` readable.
         return unsafe { host_copy::upload(bytes, stream, |submission| submission.write(&mut to)) };
     };
-    let host = from as usize;
+    let (host, stores) = (from as usize, Stores::for_upload_of(len));
     let fill: Fill<'_> = &|offset, out| {
-        let copy = streaming::copier_for_chunk(out.len());
+        let copy = stores.copier(out.len());
         // SAFETY: the ring asks only for parts of the range.
         unsafe { copy(out.as_mut_ptr().cast(), (host + offset) as *const u8, out.len()) };
         Ok(())
     };
-    scatter::upload(&[cast_for_copy::<u8>(to).shared], stream, Some(&ring), fill, None)
+    scatter::upload(&[cast_for_copy::<u8>(to).shared], stream, Some(&ring), fill, None)?;
+    stores.finish();
+    Ok(())
 }
 
 /// `fill` writes all of the slice that it is given, with the elements from that number on.

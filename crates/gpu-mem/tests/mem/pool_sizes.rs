@@ -52,12 +52,12 @@ fn a_trimmed_pool_grows_back_in_fewer_pages() -> TestResult {
     let pool = Pool::new(&device)?;
     let epoch = || -> gpu_core::Result<_> {
         let before = sim::calls("cuMemCreate");
-        drop(Vec::from_iter((0..400).map(|_| pool.allocate(5 * MIB, &stream).unwrap())));
+        drop(Vec::from_iter((0..50).map(|_| pool.allocate(40 * MIB, &stream).unwrap())));
         pool.trim()?;
         Ok((sim::calls("cuMemCreate") - before, pool.peak_pool_size()))
     };
     let ((first_pages, first_peak), (pages, peak)) = (epoch()?, epoch()?);
-    assert!(2 * pages < first_pages, "{pages} pages after {first_pages}");
+    assert!(3 * pages < 2 * first_pages, "{pages} pages after {first_pages}");
     assert_eq!((peak, pool.pool_size()), (first_peak, 0));
 
     // Near a full device, large pages would pin memory that others need.

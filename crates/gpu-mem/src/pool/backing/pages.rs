@@ -11,7 +11,6 @@ use gpu_core::{Device, Result};
 use super::addresses::Addresses;
 use super::views::{Stitching, Views};
 use super::{Backing, Growth};
-use crate::pool::class::Class;
 use crate::pool::ranges::len;
 use crate::virtual_memory::{Page, PageSource};
 
@@ -96,26 +95,22 @@ impl Pages {
         self.views.retire(free, self.held, fence);
     }
 
-    /// The pages for a pool that was trimmed and grows back, if it does and memory is plentiful.
+    /// The size of pool that the pages for `size` more bytes should suit. It may take `room` more.
     ///
     /// A page takes the same time whatever its size, and a job that trims after every epoch pays
-    /// for each again. So it gets pages that fit the size that it had, and no small one at the end.
-    fn regrowth_sizes(&self, Growth { class, end, bytes, room, .. }: Growth) -> Option<Vec<u64>> {
-        let granularity = self.source.granularity();
-        let page = (self.most_held / PAGES_PER_POOL).min(LARGEST_PAGE) / granularity * granularity;
-        let size = bytes.checked_next_multiple_of(page)?;
-        let is_plenty = |room: u64| 2 * self.most_held <= self.held + room;
-        let is_worthwhile = class == Class::Large
-            && page > granularity.max(size / PAGES_PER_GROWTH)
-            && self.held + size <= self.most_held
-            && end.is_none_or(|end| self.room_after(end) >= size)
+    /// for each again. So where memory is plentiful, it gets pages that suit the size that it had.
+    fn expected_size(&self, size: u64, room: u64) -> u64 {
+        let is_plenty = |room: u64| (2 * self.most_held).saturating_sub(self.held) <= room;
+        // Asking the device takes time, which a growth of one page cannot win back.
+        let grows_back = size > self.source.granularity()
+            && self.held + size < self.most_held
             && is_plenty(room)
             && self.source.device().memory_info().is_ok_and(|it| is_plenty(it.free as u64));
-        is_worthwhile.then(|| vec![page; (size / page) as usize])
+        if grows_back { self.most_held } else { self.held + size }
     }
 
     /// The sizes of the pages to make for `bytes` more.
-    fn page_sizes(&self, bytes: u64) -> Result<Vec<u64>> {
+    fn page_sizes(&self, bytes: u64, room: u64) -> Result<Vec<u64>> {
         let granularity = self.source.granularity();
         let size = bytes.next_multiple_of(granularity);
         // Page by page, it would hold all free memory before it failed. It is not just refused,
@@ -123,7 +118,8 @@ impl Pages {
         if size >= WORTH_ASKING && size > self.source.device().memory_info()?.free as u64 {
             return Ok(vec![size]);
         }
-        let largest = ((self.held + size) / PAGES_PER_POOL).max(size / PAGES_PER_GROWTH);
+        let largest =
+            (self.expected_size(size, room) / PAGES_PER_POOL).max(size / PAGES_PER_GROWTH);
         let largest = largest.clamp(1, LARGEST_PAGE).next_multiple_of(granularity);
         // The page that the next block will share is a small one, so that it pins little.
         let unshared = bytes / granularity * granularity;
@@ -169,9 +165,8 @@ impl Pages {
 }
 
 impl Backing for Pages {
-    fn grow(&mut self, growth: Growth) -> Result<Range<u64>> {
-        let Growth { end, bytes, room, .. } = growth;
-        let sizes = self.regrowth_sizes(growth).map_or_else(|| self.page_sizes(bytes), Ok)?;
+    fn grow(&mut self, Growth { end, bytes, room, .. }: Growth) -> Result<Range<u64>> {
+        let sizes = self.page_sizes(bytes, room)?;
         let size = sizes.iter().sum();
         let start = end.map_or_else(|| self.addresses.place(size, self.held + size), Ok)?;
         let range = start..start + size;
