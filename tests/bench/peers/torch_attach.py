@@ -20,7 +20,9 @@ OURS = ["to_torch", "from_dlpack"]
 def attach(way: str) -> dict[str, torch.Tensor]:
     published = Reader(sys.argv[1]).receive()
     assert published is not None
-    return published.to_torch() if way == "to_torch" else {name: torch.from_dlpack(it) for name, it in published.items()}
+    return (
+        published.to_torch() if way == "to_torch" else {name: torch.from_dlpack(it) for name, it in published.items()}
+    )
 
 
 def read(owner: Any, way: str) -> None:

@@ -175,7 +175,7 @@ fn load_and_publish(soak: &Soak, random: &mut Rng, [stream, ..]: &[Stream; 3]) -
         format!(r#"{{"w":{{"dtype":"U32","shape":{shape:?},"data_offsets":{offsets:?}}}}}"#);
     std::fs::write(&file, [&header.len().to_le_bytes(), header.as_bytes(), data].concat())?;
 
-    let (checkpoint, name) = (Checkpoint::open(&file)?, unique(&random.u64(..).to_string()));
+    let (checkpoint, name) = (Checkpoint::open(&file)?, unique(random.u64(..)));
     let draft = Draft::on_device(&soak.device, [("w", DType::U32, shape)])?;
     let target = draft.tensor("w")?.slice_mut::<u8>(0, data.len())?;
     Loader::new(stream).load_into([(checkpoint.entry("w")?, target)])?;

@@ -56,7 +56,8 @@ pub(super) fn read(path: &Path) -> Result<Contents> {
 fn read_contents(path: &Path) -> Result<Contents> {
     let (file, size) = open(path)?;
     let json = read_json(&file, size)?;
-    let Listing { mut tensors, metadata } = serde_json::from_slice(&json).map_err(invalid)?;
+    let Listing { mut tensors, metadata } =
+        serde_json::from_str(str::from_utf8(&json).map_err(invalid)?).map_err(invalid)?;
     tensors.sort_unstable_by(|(a, x), (b, y)| (x.data_offsets, a).cmp(&(y.data_offsets, b)));
     let (shard, data) =
         (Arc::new(Shard { file, path: path.to_owned() }), PREFIX + json.len() as u64);
