@@ -98,6 +98,7 @@ def command():
         for program in ["import torch", in_child]:
             fails("built without CUDA", "-m", "gpu_mem", "-c", program, folder=folder)
     fails("usage: python -m gpu_mem SCRIPT", "-m", "gpu_mem")
+    fails("go before `-m gpu_mem`", "-m", "gpu_mem", "-I", "script.py")
 
 
 def too_late():

@@ -68,6 +68,7 @@ impl Gpt2 {
         let stream = self.stream.clone();
         let decode = match self.decode.take() {
             Some(decode) => decode,
+            // One token's temporaries are too small to be worth reusing through a `GraphMemory`.
             None => stream.capture(|| self.forward(self.embed(&self.token)?))?.0,
         };
         self.decode.insert(decode).launch(&stream)?;

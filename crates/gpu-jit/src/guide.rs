@@ -11,3 +11,6 @@ pub mod many_kernels {}
 
 #[doc = include_str!("../guide/shipping.md")]
 pub mod shipping {}
+
+#[doc = include_str!("../guide/from_cutlass.md")]
+pub mod from_cutlass {}

@@ -80,11 +80,23 @@ pub struct Listener {
     peers: Peers,
 }
 
+/// What a socket's address has room for.
+const LONGEST_NAME: usize = 107;
+
 fn at_address<T>(name: &str, open: impl FnOnce(&SocketAddr) -> io::Result<T>) -> Result<T> {
+    if name.len() > LONGEST_NAME {
+        fail!(
+            InvalidInput,
+            "a name has at most {LONGEST_NAME} bytes, and {name:?} has {}",
+            name.len()
+        );
+    }
     let opened = SocketAddr::from_abstract_name(name).and_then(|address| open(&address));
     opened.map_err(|error| {
         let error = match error.kind() {
-            io::ErrorKind::ConnectionRefused => Error::new(ErrorKind::NotFound, error),
+            io::ErrorKind::ConnectionRefused => {
+                Error::new(ErrorKind::NotFound, "no process has this name yet")
+            }
             io::ErrorKind::InvalidInput => Error::new(ErrorKind::InvalidInput, error),
             io::ErrorKind::TimedOut => Error::new(ErrorKind::TimedOut, error),
             _ => error.into(),

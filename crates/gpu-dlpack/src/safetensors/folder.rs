@@ -17,6 +17,8 @@ pub(super) fn choose(folder: &Path) -> Result<PathBuf> {
     }
     let names = folder.read_dir()?.map(|entry| Ok(entry?.file_name()));
     let mut names = names.collect::<Result<Vec<_>>>()?;
+    // macOS copies `._NAME` along with each file.
+    names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
     names.sort();
     for ending in [INDEX, SINGLE] {
         let found = names.iter().filter(|name| name.to_string_lossy().ends_with(ending));
@@ -33,7 +35,9 @@ pub(super) fn choose(folder: &Path) -> Result<PathBuf> {
             ),
         }
     }
-    fail!(NotFound, "it has no *{SINGLE} and no *{INDEX}")
+    let is_hub_cache = names.iter().any(|name| name == "snapshots");
+    let hint = if is_hub_cache { "; name one of the folders in its `snapshots`" } else { "" };
+    fail!(NotFound, "it has no *{SINGLE} and no *{INDEX}{hint}")
 }
 
 /// Whether a name is like `model-00001-of-00002.safetensors`. Alone, that is half a download.

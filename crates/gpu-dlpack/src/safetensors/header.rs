@@ -24,9 +24,10 @@ pub(super) const LARGEST_JSON: u64 = 100_000_000;
 const PREFIX: u64 = 8;
 
 /// Files that are often found in a checkpoint's place, by how they start.
-const IMPOSTORS: [(&[u8], &str); 3] = [
+const IMPOSTORS: [(&[u8], &str); 4] = [
     (b"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
     (b"PK\x03\x04", "a zip archive, as `torch.save` writes, and not in the safetensors format"),
+    (b"<!", "a web page, as a failed download leaves, and not in the safetensors format"),
     (b"GGUF", "in the GGUF format, and not in the safetensors format"),
 ];
 

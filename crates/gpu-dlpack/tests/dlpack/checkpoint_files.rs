@@ -81,7 +81,10 @@ fn a_folder_gives_its_one_checkpoint() -> TestResult {
     add("unet-00001-of-00002.fp16.safetensors", shard(&["s"], 0))?;
     assert_names(&assert_fails!(names(folder), NotFound), folder, "no *.safetensors.index.json");
     fs::remove_file(folder.join("unet-00001-of-00002.fp16.safetensors"))?;
+    fs::create_dir(folder.join("snapshots"))?;
+    assert_names(&assert_fails!(names(folder), NotFound), folder, "`snapshots`");
     add("unet.safetensors", shard(&["u"], 0))?;
+    add("._unet.safetensors", vec![0, 5, 22, 7])?;
     assert_eq!(names(folder)?, "u");
     add("unet.fp16.safetensors", shard(&["h"], 0))?;
     assert_names(&assert_fails!(names(folder), InvalidInput), folder, "\"unet.fp16.safetensors\"");
@@ -115,7 +118,8 @@ fn a_bad_file_is_named_with_its_cause() -> TestResult {
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n".into(), "Git LFS"),
         (b"PK\x03\x04\0\0\x08\x08\0\0".into(), "torch.save"),
         (b"GGUF\x03\0\0\0\0\0".into(), "GGUF"),
-        (b"<!DOCTYPE html>".into(), "not in the safetensors format"),
+        (b"<!DOCTYPE html>".into(), "a web page"),
+        (b"Entry not found".into(), "not in the safetensors format"),
         (vec![0; 100], "header is invalid"),
         (file_with(json!([]), &[]), "header is invalid"),
         (file_with(json!({"a": bytes(0, 4), "b": bytes(2, 6)}), &[0; 6]), "offset for tensor `b`"),

@@ -22,6 +22,10 @@ impl Outside {
     pub(super) fn cap(&self) -> u64 {
         self.cap.load(Ordering::Relaxed)
     }
+
+    pub(super) fn cap_if_set(&self) -> Option<usize> {
+        Some(self.cap()).filter(|cap| *cap != u64::MAX).map(|cap| cap as usize)
+    }
 }
 
 impl Shared {

@@ -98,7 +98,7 @@ pub struct OutOfMemory {
     pub pool_size: usize,
     /// The size of the longest free range.
     pub largest_free_block: usize,
-    /// The pool's maximum size, if it was given one.
+    /// The pool's maximum size, or the lower cap that a framework has set, if there is either.
     pub max_size: Option<usize>,
     /// The device's free memory, if the driver could tell.
     pub device_free: Option<usize>,
@@ -177,7 +177,7 @@ impl Locked<'_> {
             live_bytes: self.pool.live_bytes() as usize,
             pool_size: self.pool.reserved_bytes() as usize,
             largest_free_block: join(free).iter().map(len).max().unwrap_or(0) as usize,
-            max_size: self.pool.max_size,
+            max_size: self.pool.max_size.into_iter().chain(self.pool.outside.cap_if_set()).min(),
             device_free: self.pool.device.memory_info().ok().map(|info| info.free),
             cause,
         };

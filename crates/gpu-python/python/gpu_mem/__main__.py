@@ -18,6 +18,8 @@ def main() -> None:
         return
     if not arguments:
         sys.exit(__doc__.rstrip())
+    if re.match("-[^mc]", arguments[0]):
+        sys.exit(f"gpu_mem: Python's own options, such as {arguments[0]}, go before `-m gpu_mem`")
     if sys.flags.ignore_environment or sys.flags.no_site:
         sys.exit("gpu_mem: -E, -I and -S keep the pool from the program; call gpu_mem.use_in_torch() in it instead")
     try:

@@ -1,7 +1,7 @@
 """Tensors shared with other processes of this user, in Python or Rust: published sets, and a channel.
 
 A tensor that goes in is any object with `__dlpack__`. One that comes out is for `torch.from_dlpack`
-and its likes, and must not be written. `device` is a CUDA ordinal, or None for host memory, and a
+and its likes, and a write to it kills the process. `device` is a CUDA ordinal, or None for host memory, and a
 `timeout` is in seconds. Waiting releases the GIL and answers Ctrl-C. Each object serves one thread at a time.
 """
 
@@ -81,7 +81,10 @@ class TensorSet(Mapping[str, Any]):
         return self._inner.version
 
     def to_torch(self) -> dict[str, Any]:
-        """Every tensor as PyTorch's, with no copy. It is faster than `torch.from_dlpack` of each."""
+        """Every tensor as PyTorch's, with no copy. It is faster than `torch.from_dlpack` of each.
+
+        PyTorch does not know that they are read-only, so clone one before you change it.
+        """
         import torch
 
         # They are all on one device, and asking for its stream is most of the time of `from_dlpack`.
@@ -117,7 +120,7 @@ class Publisher(_Closable[_sharing.Publisher]):
     ) -> TensorSet:
         """Reads a checkpoint straight into the next version, so that the device never holds it twice.
 
-        `path` and `progress` are as for `gpu_mem.load_safetensors`. It does not need PyTorch.
+        `path` and `progress` are as for `gpu_mem.load_safetensors`. It needs a device, but not PyTorch.
         """
         return TensorSet(self._open().publish_safetensors(path, device, progress))
 
@@ -154,7 +157,7 @@ class Sender(_Closable[_sharing.Sender]):
     def send(self, tensor: Any, timeout: float | None = None) -> None:
         """Copies a tensor into a slot, once one is free, and sends that.
 
-        Raises TimeoutError after `timeout`, and ConnectionError once the receiver is gone.
+        Raises TimeoutError after `timeout`, and ConnectionError from 100 ms after the receiver has gone.
         """
         if not _wait(lambda milliseconds: self._open().send(tensor, milliseconds) or None, timeout):
             raise TimeoutError(f"no slot came free in {timeout} s")

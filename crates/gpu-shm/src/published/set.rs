@@ -4,14 +4,16 @@
 use std::fmt;
 use std::sync::Arc;
 
-use gpu_core::{DType, Device, Result, fail};
+use gpu_core::{DType, Device, Element, Result, fail};
+use gpu_mem::Slice;
 
 use super::table::{Table, Version};
 use crate::{FdRegion, RegionView};
 
 /// One tensor of a [`Draft`](super::Draft) or a [`TensorSet`], in C order and aligned to 256 bytes.
 ///
-/// It dereferences to the view of its bytes, which gpu-dlpack's `Tensor::from_region` takes.
+/// It dereferences to the view of its bytes, which gpu-dlpack's `Tensor::from_region` takes. The
+/// view's methods take those bytes for any type, whereas [`as_slice`](Self::as_slice) checks it.
 pub struct NamedTensor {
     view: RegionView,
     table: Arc<Table>,
@@ -34,6 +36,18 @@ impl NamedTensor {
     /// The length of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.table.entries[self.position].shape
+    }
+
+    /// All of its elements on the device, as a kernel argument or the source of a copy.
+    /// The [guide](crate::guide::sharing) has an example.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `T` is not its type; `Unsupported` for host memory.
+    pub fn as_slice<T: Element>(&self) -> Result<Slice<'_, T>> {
+        if T::DTYPE != self.dtype() {
+            fail!(InvalidInput, "the elements of {self:?} are not {}", T::DTYPE);
+        }
+        self.slice(0, self.size_in_bytes() / size_of::<T>())
     }
 }
 
