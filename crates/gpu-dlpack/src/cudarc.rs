@@ -14,6 +14,15 @@ use crate::{Location, Tensor};
 ///
 /// Its uses follow cudarc's earlier work, and the slice is freed once they are done.
 ///
+/// ```
+/// # if gpu_dlpack::gpu_core::Device::new(0).is_err() { return Ok(()); }
+/// let theirs = cudarc::driver::CudaContext::new(0)?.new_stream()?;
+/// let tensor = gpu_dlpack::cudarc::into_tensor(theirs.alloc_zeros::<f32>(6)?)?;
+/// assert_eq!(tensor.shape(), [6]);
+/// assert_eq!(tensor.to_host_array::<f32>()?.sum(), 0.0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
 /// # Errors
 /// `WrongDevice` if the slice's context is not a primary one.
 pub fn into_tensor<T: Element>(mut slice: CudaSlice<T>) -> Result<Tensor> {

@@ -18,7 +18,6 @@ use super::process::Run;
 use super::table::{Table, speed_up};
 use super::{median, number, python, race};
 
-const ROUNDS: usize = 3;
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
 /// Matrices of bf16, all of one shape.
@@ -88,10 +87,15 @@ pub fn task(device: &Device, path: &Path) -> Result<()> {
     Ok(())
 }
 
+/// A load from a cold disk takes seconds, which evens out the noise that a short one has.
+fn rounds(is_cold: bool) -> usize {
+    if is_cold { 1 } else { 3 }
+}
+
 /// Our median seconds, and the pool's peak.
 fn ours(saved: &Saved, is_cold: bool) -> Result<(f64, f64)> {
     let (mut times, mut peak) = (Vec::new(), 0.0);
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds(is_cold) {
         if is_cold {
             fadvise(&saved.file, 0, None, Advice::DontNeed)?;
         } else {
@@ -125,7 +129,7 @@ fn pinned_speed(device: &Device) -> Result<f64> {
 
 fn compare(what: &str, saved: &Saved, is_cold: bool, pinned: f64) -> Result<()> {
     let (ours, peak) = ours(saved, is_cold)?;
-    let task = json!({"sum": saved.sum, "is_cold": is_cold, "rounds": ROUNDS}).to_string();
+    let task = json!({"sum": saved.sum, "is_cold": is_cold, "rounds": rounds(is_cold)}).to_string();
     let peers = python("loaders.py", &[saved.file.path().as_ref(), task.as_ref()])?;
 
     let mut table = Table::new(["loader", "GB/s", "of pinned", "ours over it"]);

@@ -17,7 +17,7 @@ use crate::{HostData, PinnedBuffer, Slice, SliceMut};
 /// A copy in progress, which owns its [`PinnedBuffer`].
 ///
 /// [`wait`](Self::wait) or `.await` gives the buffer back. Dropping the transfer does not block:
-/// the copy goes on, and the buffer returns to its pool afterwards.
+/// the copy goes on, and the buffer returns to its pool afterwards. [`PinnedBuffer`] has an example.
 pub struct Transfer<T> {
     /// `None` only while it is being given back.
     buffer: Option<PinnedBuffer<T>>,

@@ -34,9 +34,13 @@ pub(super) const SMALLEST_FILLED_COPY: usize = 1 << 20;
 /// short one does not wait for the end of a long one. It does wait for a chunk, and so for a file
 /// system that has stalled.
 ///
-/// ```no_run
-/// # let device = gpu_core::Device::new(0)?;
+/// ```
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
 /// gpu_mem::Staging::new().threads(4).max_memory(8 << 20).install(&device)?;
+/// // A copy may be much larger than the ring.
+/// let large = vec![7u8; 20 << 20];
+/// assert!(gpu_mem::to_device(&large, &stream)?.to_host(&stream)? == large);
 /// # Ok::<(), gpu_mem::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -22,8 +22,9 @@ use crate::{HostData, Numeric, SliceMut, UninitBuffer};
 /// stream's earlier work, is done. A [`PinnedBuffer`](crate::PinnedBuffer) can be sent without
 /// that, and so can [small data](UninitBuffer::copy_from_host_nonblocking).
 ///
-/// ```no_run
-/// # let stream = gpu_core::Device::new(0)?.new_stream()?;
+/// ```
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
 /// let list = gpu_mem::to_device(&[1, 2, 3], &stream)?;
 /// assert_eq!(list.to_host(&stream)?, [1, 2, 3]);
 ///
@@ -47,9 +48,11 @@ pub fn to_device<H: HostData + ?Sized>(
 
 /// As [`to_device`], converting each element to `T` on the way.
 ///
-/// ```no_run
-/// # let stream = gpu_core::Device::new(0)?.new_stream()?;
+/// ```
+/// # let Ok(device) = gpu_mem::gpu_core::Device::new(0) else { return Ok(()) };
+/// # let stream = device.new_stream()?;
 /// let floats = gpu_mem::to_device_as::<f32, _>(&[1, 2, 3], &stream)?;
+/// assert_eq!(floats.to_host(&stream)?, [1.0, 2.0, 3.0]);
 /// assert!(gpu_mem::to_device_as::<u8, _>(&[300], &stream).is_err());
 /// # Ok::<(), gpu_mem::Error>(())
 /// ```
