@@ -24,6 +24,8 @@ def compiled(mode):
         output = fast(batch, weight)
         assert torch.equal(output, model(batch, weight))
         output.sum().backward()
+        # The backward pass has a cuBLAS workspace only if the tuner, which goes by timing, picked cuBLAS.
+        torch._C._cuda_clearCublasWorkspaces()
         seen.append((output.sum().item(), weight.grad.sum().item(), requested()))
         weight.grad = None
     has_graphs = any(tuple(it["segment_pool_id"]) != (0, 0) for it in torch.cuda.memory_snapshot())
