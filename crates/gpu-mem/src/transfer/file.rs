@@ -4,26 +4,19 @@
 #![forbid(unsafe_code)]
 
 use std::fs::File;
-use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
-use std::num::NonZero;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use bytemuck::Pod;
 use gpu_core::{DeviceCopy, Result, Stream, fail};
-use rustix::fs::{Advice, fadvise};
-use rustix::io::{Errno, ReadWriteFlags, pread, preadv2, retry_on_intr};
+use rustix::io::{pread, retry_on_intr};
 
 use super::joined::Joined;
 use super::ring::Progress;
 use super::scatter::scatter;
 use crate::SliceMut;
 use crate::buffer::cast_for_copy;
-
-/// How far ahead of each step the disk is asked for more. The kernel's own reading ahead takes
-/// the steps of many threads for jumps, and leaves the disk idle between them.
-const READ_AHEAD: usize = 64 << 20;
 
 /// Where some bytes start in a file.
 #[derive(Clone, Copy, Debug)]
@@ -43,17 +36,6 @@ impl FilePosition<'_> {
 
     fn advanced(self, bytes: usize) -> Self {
         Self { offset: self.offset + bytes as u64, ..self }
-    }
-
-    /// Asks the disk for `len` bytes, unless the page cache has the first of them. Does not block.
-    fn prefetch(self, len: usize) {
-        let first = &mut [0];
-        let probe =
-            preadv2(self.file, &mut [IoSliceMut::new(first)], self.offset, ReadWriteFlags::NOWAIT);
-        if probe == Err(Errno::AGAIN) {
-            // It is only a hint, and the read itself reports what is wrong.
-            let _ = fadvise(self.file, self.offset, NonZero::new(len as u64), Advice::WillNeed);
-        }
     }
 
     fn read(mut self, mut out: &mut [MaybeUninit<u8>]) -> Result<()> {
@@ -82,9 +64,6 @@ pub fn read_files(
         sources.push(*from, to.len(), |last, len| last.advanced(len).key() == from.key());
     }
     let fill = |start, out: &mut [MaybeUninit<u8>]| {
-        for (from, offset, place) in sources.cut(start + READ_AHEAD, out.len()) {
-            from.advanced(offset).prefetch(place.len());
-        }
         sources.cut(start, out.len()).try_for_each(|(from, offset, place)| {
             from.advanced(offset).read(&mut out[place]).map_err(|error| match from.path {
                 Some(path) => error.context(path.display()),
