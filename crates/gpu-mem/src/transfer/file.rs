@@ -18,6 +18,10 @@ use super::scatter::scatter;
 use crate::SliceMut;
 use crate::buffer::cast_for_copy;
 
+/// The kernel takes each thread's step for a jump. It reads ahead of a cold file only when a second
+/// read follows on, so a step takes several.
+const LONGEST_READ: usize = 256 << 10;
+
 /// Where some bytes start in a file.
 #[derive(Clone, Copy, Debug)]
 pub struct FilePosition<'a> {
@@ -40,7 +44,8 @@ impl FilePosition<'_> {
 
     fn read(mut self, mut out: &mut [MaybeUninit<u8>]) -> Result<()> {
         while !out.is_empty() {
-            let read = || pread(self.file, &mut *out, self.offset).map(|(read, _)| read.len());
+            let len = out.len().min(LONGEST_READ);
+            let read = || pread(self.file, &mut out[..len], self.offset).map(|(it, _)| it.len());
             let count = retry_on_intr(read).map_err(std::io::Error::from)?;
             if count == 0 {
                 fail!(InvalidData, "the file has shrunk, and has no byte {}", self.offset);
@@ -57,7 +62,7 @@ pub fn read_files(
     stream: &Stream,
     progress: Progress<'_>,
 ) -> Result<()> {
-    // In the files' order, neighbours take one system call and the kernel can read ahead.
+    // In the files' order, neighbours share system calls and the kernel can read ahead.
     reads.sort_by_key(|(from, _)| from.key());
     let mut sources = Joined::<FilePosition<'_>>::new();
     for (from, to) in &reads {

@@ -8,6 +8,7 @@ use gpu_core::internal::driver::api;
 use gpu_core::internal::driver::types::Handle;
 use gpu_core::{DevicePtr, Event, Result, Stream};
 
+use super::demote::demote_until;
 use super::joined::Joined;
 use super::streaming;
 
@@ -47,6 +48,7 @@ impl Lane {
     ) -> Result<()> {
         self.then_wait(|| {
             let mut sent: [Option<Event>; 2] = [None, None];
+            let mut last = None;
             for (range, side) in steps.zip([0, 1].into_iter().cycle()) {
                 sent[side].as_ref().map(Event::synchronize).transpose()?;
                 let chunk = self.chunks[side];
@@ -58,8 +60,9 @@ impl Lane {
                     unsafe { self.copy(target + offset as u64, source, place.len()) }?;
                 }
                 sent[side] = Some(self.stream.record()?);
+                last = sent[side].clone().map(|event| (event, chunk..chunk + range.len() as u64));
             }
-            Ok(())
+            last.map_or(Ok(()), |(event, chunk)| demote_until(&event, chunk))
         })
     }
 

@@ -2,6 +2,7 @@
 
 mod convert;
 mod crew;
+mod demote;
 mod download;
 mod file;
 mod gather;

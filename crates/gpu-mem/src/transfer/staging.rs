@@ -17,7 +17,7 @@ use crate::Slice;
 use crate::per_device::PerDevice;
 
 const DEFAULT_MEMORY: usize = 64 << 20;
-const DEFAULT_THREADS: usize = 12;
+const DEFAULT_THREADS: usize = 16;
 const MAX_THREADS: usize = 64;
 /// The bus idles for some microseconds between chunks, which at this size no longer matters.
 pub(super) const LARGEST_CHUNK: usize = 4 << 20;
@@ -69,7 +69,7 @@ fn installed_on(device: &Device) -> Result<&'static Mutex<Installed>> {
 }
 
 impl Staging {
-    /// The defaults: a thread per core up to 12, and at most 64 MiB.
+    /// The defaults: a thread per core up to 16, and at most 64 MiB.
     pub fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self { threads: cores.min(DEFAULT_THREADS), max_memory: DEFAULT_MEMORY }
@@ -120,10 +120,10 @@ impl Default for Staging {
 /// The ring for elements of `element_size` bytes, unless staging is off or they do not fit a chunk.
 pub(super) fn ring(device: &Device, element_size: usize) -> Result<Option<Arc<Ring>>> {
     let mut installed = lock(installed_on(device)?);
-    let threads =
-        installed.settings.threads.min(installed.settings.max_memory / (2 * SMALLEST_CHUNK));
     if installed.lacks_ring() {
-        let chunk = installed.settings.max_memory / (2 * threads) / SMALLEST_CHUNK * SMALLEST_CHUNK;
+        let Staging { threads, max_memory } = installed.settings;
+        let threads = threads.min(max_memory / (2 * SMALLEST_CHUNK));
+        let chunk = max_memory / (2 * threads) / SMALLEST_CHUNK * SMALLEST_CHUNK;
         let ring = Ring::new(device, threads, chunk.min(LARGEST_CHUNK))?;
         installed.ring = Some(Arc::new(ring));
     }
