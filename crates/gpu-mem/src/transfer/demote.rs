@@ -1,6 +1,6 @@
 //! Moving a chunk out of a core's own cache, from which the bus reads at half its speed.
 //!
-//! A lane's next chunk pushes the one before it out. Nothing follows the last.
+//! In a large copy, a lane's next chunk pushes the one before it out. Nothing follows the last.
 
 use std::ops::Range;
 

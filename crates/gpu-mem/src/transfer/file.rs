@@ -18,8 +18,8 @@ use super::scatter::scatter;
 use crate::SliceMut;
 use crate::buffer::cast_for_copy;
 
-/// The kernel takes each thread's step for a jump. It reads ahead of a cold file only when a second
-/// read follows on, so a step takes several.
+/// Each step starts at a new place in the file, and the kernel reads ahead only once a second read
+/// follows on. So long steps are read in pieces.
 const LONGEST_READ: usize = 256 << 10;
 
 /// Where some bytes start in a file.

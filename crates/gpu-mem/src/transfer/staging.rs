@@ -13,11 +13,14 @@ use gpu_core::{
 };
 
 use super::ring::Ring;
+use super::stores::OVERFLOWS_A_CORE;
 use crate::Slice;
 use crate::per_device::PerDevice;
 
 const DEFAULT_MEMORY: usize = 64 << 20;
 const DEFAULT_THREADS: usize = 16;
+// Smaller chunks would never be filled through the cache.
+const _: () = assert!(DEFAULT_MEMORY / (2 * DEFAULT_THREADS) >= OVERFLOWS_A_CORE);
 const MAX_THREADS: usize = 64;
 /// The bus idles for some microseconds between chunks, which at this size no longer matters.
 pub(super) const LARGEST_CHUNK: usize = 4 << 20;

@@ -13,7 +13,7 @@ use super::memmove::copy_shared;
 use super::streaming;
 
 /// A chunk of this size overflows a core's own cache, into the shared one.
-const OVERFLOWS_A_CORE: usize = 2 << 20;
+pub(super) const OVERFLOWS_A_CORE: usize = 2 << 20;
 /// A smaller upload hardly uses a chunk twice, so the cache has little to give it.
 const SMALLEST_TIMED_UPLOAD: usize = 128 << 20;
 /// What the other way is credited with at each upload, so that it is tried again now and then.

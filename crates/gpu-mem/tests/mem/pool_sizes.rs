@@ -56,13 +56,17 @@ fn a_trimmed_pool_grows_back_in_fewer_pages() -> TestResult {
         pool.trim()?;
         Ok((sim::calls("cuMemCreate") - before, pool.peak_pool_size()))
     };
-    let ((first_pages, first_peak), (pages, peak)) = (epoch()?, epoch()?);
+    let ((first_pages, first_peak), asked) = (epoch()?, sim::calls("cuMemGetInfo_v2"));
+    let (pages, peak) = epoch()?;
+    assert!((1..=8).contains(&(sim::calls("cuMemGetInfo_v2") - asked)));
     assert!(3 * pages < 2 * first_pages, "{pages} pages after {first_pages}");
     assert_eq!((peak, pool.pool_size()), (first_peak, 0));
 
     // Near a full device, large pages would pin memory that others need.
     let _others = Plain::new().allocate(5 << 30, &stream)?;
+    let asked = sim::calls("cuMemGetInfo_v2");
     assert_eq!(epoch()?.0, first_pages);
+    assert!((1..=8).contains(&(sim::calls("cuMemGetInfo_v2") - asked)));
     Ok(())
 }
 

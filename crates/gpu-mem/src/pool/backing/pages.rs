@@ -21,6 +21,8 @@ const PAGES_PER_POOL: u64 = 128;
 const PAGES_PER_GROWTH: u64 = 16;
 /// Before growing by this much, the pool asks what the device has free.
 const WORTH_ASKING: u64 = 64 << 20;
+/// For smaller growths it asks this many times while it grows back after a trim.
+const ASKS_PER_REGROWTH: u64 = 8;
 
 pub(in crate::pool) struct Pages {
     source: PageSource,
@@ -31,6 +33,16 @@ pub(in crate::pool) struct Pages {
     held: u64,
     /// The most that it has held since a growth last failed.
     most_held: u64,
+    answer: Answer,
+}
+
+/// What the device last said of its free memory.
+#[derive(Default)]
+struct Answer {
+    /// What the pool held then, and what was free.
+    could_hold: u64,
+    /// The pool asks again once it holds this much, or has given pages back.
+    stands_until: u64,
 }
 
 struct Mapped {
@@ -44,8 +56,8 @@ impl Pages {
     pub(in crate::pool) fn new(device: Device, limit: u64) -> Result<Self> {
         let source = PageSource::new(device)?;
         let addresses = Addresses::new(device, source.granularity(), limit);
-        let (views, pages, held, most_held) = Default::default();
-        Ok(Self { source, views, addresses, pages, held, most_held })
+        let (views, pages, held, most_held, answer) = Default::default();
+        Ok(Self { source, views, addresses, pages, held, most_held, answer })
     }
 
     /// How many bytes could follow on from `end`.
@@ -95,27 +107,36 @@ impl Pages {
         self.views.retire(free, self.held, fence);
     }
 
+    /// Asks the device what it has free.
+    fn ask_device(&mut self) -> Result<u64> {
+        let free = self.source.device().memory_info()?.free as u64;
+        let stands_until = self.held + self.most_held / ASKS_PER_REGROWTH;
+        self.answer = Answer { could_hold: self.held + free, stands_until };
+        Ok(free)
+    }
+
     /// The size of pool that the pages for `size` more bytes should suit. It may take `room` more.
     ///
     /// A page takes the same time whatever its size, and a job that trims after every epoch pays
     /// for each again. So where memory is plentiful, it gets pages that suit the size that it had.
-    fn expected_size(&self, size: u64, room: u64) -> u64 {
-        let is_plenty = |room: u64| (2 * self.most_held).saturating_sub(self.held) <= room;
+    fn expected_size(&mut self, size: u64, room: u64) -> u64 {
+        let plenty = 2 * self.most_held;
         // Asking the device takes time, which a growth of one page cannot win back.
         let grows_back = size > self.source.granularity()
             && self.held + size < self.most_held
-            && is_plenty(room)
-            && self.source.device().memory_info().is_ok_and(|it| is_plenty(it.free as u64));
+            && plenty - self.held <= room
+            && (self.held < self.answer.stands_until || self.ask_device().is_ok())
+            && plenty <= self.answer.could_hold;
         if grows_back { self.most_held } else { self.held + size }
     }
 
     /// The sizes of the pages to make for `bytes` more.
-    fn page_sizes(&self, bytes: u64, room: u64) -> Result<Vec<u64>> {
+    fn page_sizes(&mut self, bytes: u64, room: u64) -> Result<Vec<u64>> {
         let granularity = self.source.granularity();
         let size = bytes.next_multiple_of(granularity);
         // Page by page, it would hold all free memory before it failed. It is not just refused,
         // since a device that shares the host's memory can have more than it reports.
-        if size >= WORTH_ASKING && size > self.source.device().memory_info()?.free as u64 {
+        if size >= WORTH_ASKING && size > self.ask_device()? {
             return Ok(vec![size]);
         }
         let largest =
@@ -159,6 +180,7 @@ impl Pages {
                 }
             }
         }
+        self.answer = Answer::default();
         self.addresses.free_empty_reservations();
         Ok(())
     }
