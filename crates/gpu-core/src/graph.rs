@@ -1,5 +1,7 @@
 //! Capturing a stream's work once, and replaying it.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
@@ -38,6 +40,8 @@ pub struct Graph {
     executable: Handle,
     /// Locked throughout a launch, because the driver's graph objects are not thread-safe.
     replays: Mutex<Replays>,
+    /// By priority, the streams that [`launch_beside`](Self::launch_beside) has needed.
+    side_streams: Mutex<BTreeMap<i32, Stream>>,
 }
 
 impl Stream {
@@ -91,7 +95,8 @@ impl Stream {
             unsafe { api::cuGraphInstantiateWithFlags(&mut executable, template.0, 0) }?;
             Ok(executable)
         })?;
-        Ok((Graph { device, executable, replays: Mutex::new(replays) }, value))
+        let (replays, side_streams) = (Mutex::new(replays), Mutex::default());
+        Ok((Graph { device, executable, replays, side_streams }, value))
     }
 }
 
@@ -158,7 +163,8 @@ impl Graph {
     /// Queues the captured work on `stream`, which may be any stream of the graph's device.
     ///
     /// The work runs after earlier conflicting work on the graph's memory. This does not block,
-    /// unless the device is so full that pools must give back memory.
+    /// unless the device is so full that pools must give back memory. It costs two events more while
+    /// another thread is queueing work on `stream`, or waiting for it.
     ///
     /// # Errors
     /// `WrongDevice` for another device's stream; `Capturing` if `stream` is being captured;
@@ -185,14 +191,46 @@ impl Graph {
                 fail!(Capturing, "cannot launch a graph on a stream that is being captured");
             }
             submission.declare_replay(declared)?;
-            // SAFETY: all memory that the graph uses is alive and declared. Whoever launched its
-            // kernels under capture promised that they are sound at every replay.
-            or_with_context(&self.device, || unsafe {
-                api::cuGraphLaunch(self.executable, stream.handle())
-            })
+            // A stream that threads launched graphs on while others queued work has lost the
+            // others' waits, on driver 580. So the driver never sees the two at once.
+            // SAFETY: the graph's memory is declared on `stream`, and its lock is held.
+            let launched = stream.timeline().alone(|| unsafe { self.launch_raw(stream) });
+            // SAFETY: the memory is still declared, and the lock still held.
+            launched.unwrap_or_else(|| unsafe { self.launch_beside(stream) })
         })?;
         replays.note_run();
         Ok(())
+    }
+
+    /// Launches on a stream of the graph's own, which forks from `stream` and joins it again.
+    /// Waiting for the other submissions instead could take as long as their copies, or deadlock.
+    ///
+    /// # Safety
+    /// As for [`launch_raw`](Self::launch_raw).
+    #[cold]
+    unsafe fn launch_beside(&self, stream: &Stream) -> Result<()> {
+        let side = match lock(&self.side_streams).entry(stream.priority()?) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(place) => {
+                let side = self.device.new_stream_with_priority(*place.key())?;
+                place.insert(side).clone()
+            }
+        };
+        side.wait_event(&stream.record()?)?;
+        // SAFETY: `side` follows `stream` now, and `stream` or the host follows it below.
+        unsafe { self.launch_raw(&side) }?;
+        side.record().and_then(|end| stream.wait_event(&end)).or_else(|_| side.synchronize())
+    }
+
+    /// # Safety
+    /// The caller holds the lock of `replays`, and has declared the graph's memory on `stream`.
+    #[inline]
+    unsafe fn launch_raw(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: all memory that the graph uses is alive and declared. Whoever launched its
+        // kernels under capture promised that they are sound at every replay.
+        or_with_context(&self.device, || unsafe {
+            api::cuGraphLaunch(self.executable, stream.handle())
+        })
     }
 
     /// The `CUgraphExec`, valid while this graph lives. Do not destroy it, or use it during a

@@ -251,3 +251,24 @@ fn a_capture_begins_after_all_work_or_keeps_it_out() {
         }
     });
 }
+
+#[test]
+fn a_call_that_is_made_alone_overlaps_no_other_submission() {
+    model(|| {
+        let world = World::new(false);
+        let other = beside(&world, |world| {
+            world.timelines[0].open_submission().unwrap();
+            let ticks = [world.tick(), world.tick()];
+            world.timelines[0].close_submission();
+            ticks
+        });
+        world.timelines[0].open_submission().unwrap();
+        let alone = world.timelines[0].alone(|| [world.tick(), world.tick()]);
+        world.timelines[0].close_submission();
+        let theirs = other.join().unwrap();
+        assert!(alone.is_none_or(|ours| ours[1] < theirs[0] || theirs[1] < ours[0]));
+
+        world.timelines[0].open_submission().unwrap();
+        assert_eq!(world.timelines[0].alone(|| ()), Some(()));
+    });
+}

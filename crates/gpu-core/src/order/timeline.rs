@@ -25,7 +25,8 @@ const MAX_FOLLOWED: usize = 32;
 
 // The parts of a timeline's gate.
 const IS_CAPTURING: u64 = 1;
-const ONE_SUBMISSION: u64 = 2;
+const IS_ALONE: u64 = 2;
+const ONE_SUBMISSION: u64 = 4;
 
 /// What memory remembers of a stream. Any thread can ask it for a [`Fence`] at the end of the
 /// stream's work, even after the stream is destroyed.
@@ -40,7 +41,8 @@ struct Inner {
     index: usize,
     device: Device,
     progress: Arc<Progress>,
-    /// Counts the open submissions, and keeps them and the start of a capture apart.
+    /// Counts the open submissions. It keeps them apart from the start of a capture, and from a
+    /// call that is made [alone](Timeline::alone).
     gate: AtomicU64,
     state: Mutex<State>,
     followed: Mutex<Followed>,
@@ -356,15 +358,30 @@ impl Timeline {
     /// in progress, if there is one.
     #[inline]
     pub(crate) fn open_submission(&self) -> Result<Option<Arc<Capture>>> {
-        if self.0.gate.fetch_add(ONE_SUBMISSION, Ordering::AcqRel) & IS_CAPTURING == 0 {
+        let gate = self.0.gate.fetch_add(ONE_SUBMISSION, Ordering::AcqRel);
+        if gate & (IS_CAPTURING | IS_ALONE) == 0 {
             return Ok(None);
         }
+        // A call that is made alone holds this lock until it returns.
+        drop(lock(&self.0.state));
         self.capture_of_this_thread().inspect_err(|_| self.close_submission())
     }
 
     #[inline]
     pub(crate) fn close_submission(&self) {
         self.0.gate.fetch_sub(ONE_SUBMISSION, Ordering::AcqRel);
+    }
+
+    /// Makes `call` with no other submission open and no fence being taken, or gives `None` at once
+    /// if another submission is open. The caller has one open, and `call` uses no timeline.
+    #[inline]
+    pub(crate) fn alone<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
+        let (_state, gate) = (lock(&self.0.state), &self.0.gate);
+        let alone = ONE_SUBMISSION | IS_ALONE;
+        gate.compare_exchange(ONE_SUBMISSION, alone, Ordering::AcqRel, Ordering::Acquire).ok()?;
+        let outcome = call();
+        gate.fetch_and(!IS_ALONE, Ordering::AcqRel);
+        Some(outcome)
     }
 
     #[inline]

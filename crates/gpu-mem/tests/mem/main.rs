@@ -20,6 +20,7 @@ mod pool_model;
 mod pool_sizes;
 mod pool_streams;
 mod python;
+mod stream_threads;
 mod transfers;
 
 test_kit::suite!(
@@ -43,5 +44,6 @@ test_kit::suite!(
     pool_sizes,
     pool_streams,
     python,
+    stream_threads,
     transfers
 );
