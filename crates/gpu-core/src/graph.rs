@@ -163,8 +163,9 @@ impl Graph {
     /// Queues the captured work on `stream`, which may be any stream of the graph's device.
     ///
     /// The work runs after earlier conflicting work on the graph's memory. This does not block,
-    /// unless the device is so full that pools must give back memory. It costs two events more while
-    /// another thread is queueing work on `stream`, or waiting for it.
+    /// unless the device is so full that pools must give back memory. While another thread is using
+    /// `stream`, the graph runs on a stream of its own in `stream`'s order. That costs two events, and
+    /// a new stream the first time.
     ///
     /// # Errors
     /// `WrongDevice` for another device's stream; `Capturing` if `stream` is being captured;
@@ -191,8 +192,7 @@ impl Graph {
                 fail!(Capturing, "cannot launch a graph on a stream that is being captured");
             }
             submission.declare_replay(declared)?;
-            // A stream that threads launched graphs on while others queued work has lost the
-            // others' waits, on driver 580. So the driver never sees the two at once.
+            // `order/gate.rs` says why it needs the stream to itself.
             // SAFETY: the graph's memory is declared on `stream`, and its lock is held.
             let launched = stream.timeline().alone(|| unsafe { self.launch_raw(stream) });
             // SAFETY: the memory is still declared, and the lock still held.

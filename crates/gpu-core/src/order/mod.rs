@@ -52,6 +52,7 @@
 mod capture;
 mod claims;
 mod fence;
+mod gate;
 mod history;
 mod intervals;
 mod loan;

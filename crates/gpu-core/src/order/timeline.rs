@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use smallvec::SmallVec;
 
+use super::gate::Gate;
 use super::progress::Progress;
 use super::{Capture, EpochEnd, Fence};
 use crate::driver::api;
@@ -13,7 +14,7 @@ use crate::error::{self, report};
 use crate::event::is_ready;
 use crate::guard::{RelaxedCapture, or_with_context};
 use crate::stream::{ask_if_captured, is_being_captured};
-use crate::sync::{AtomicU64, Mutex, MutexGuard, current_thread, lock};
+use crate::sync::{Mutex, MutexGuard, current_thread, lock};
 use crate::{Device, DeviceGuard, Event, Result, fail};
 
 /// Every [`Timeline::index`] is below this.
@@ -22,11 +23,6 @@ pub const MAX_TIMELINES: usize = 1 << 16;
 /// A timeline remembers this many others that it has waited for. Forgetting one costs only a
 /// needless wait.
 const MAX_FOLLOWED: usize = 32;
-
-// The parts of a timeline's gate.
-const IS_CAPTURING: u64 = 1;
-const IS_ALONE: u64 = 2;
-const ONE_SUBMISSION: u64 = 4;
 
 /// What memory remembers of a stream. Any thread can ask it for a [`Fence`] at the end of the
 /// stream's work, even after the stream is destroyed.
@@ -41,9 +37,7 @@ struct Inner {
     index: usize,
     device: Device,
     progress: Arc<Progress>,
-    /// Counts the open submissions. It keeps them apart from the start of a capture, and from a
-    /// call that is made [alone](Timeline::alone).
-    gate: AtomicU64,
+    gate: Gate,
     state: Mutex<State>,
     followed: Mutex<Followed>,
 }
@@ -139,7 +133,7 @@ impl Timeline {
         };
         drop(indices);
         let state = State { reach, last: None, capture: None, ended: false };
-        let (state, gate, progress) = (Mutex::new(state), AtomicU64::new(0), Progress::new());
+        let (state, gate, progress) = (Mutex::new(state), Gate::new(), Progress::new());
         device.0.sync.report_to(&progress);
         let followed = Mutex::new(Followed::default());
         Ok(Self(Arc::new(Inner { id: next_id(), index, device, progress, gate, state, followed })))
@@ -184,7 +178,8 @@ impl Timeline {
         self.new_mark(&mut lock(&self.0.state), false).fence
     }
 
-    /// As [`fence`](Self::fence), but [`Fence::Done`] for an idle stream, at the cost of a query.
+    /// As [`fence`](Self::fence), but [`Fence::Done`] for a stream that is idle and has no submission
+    /// open, at the cost of a query.
     pub fn fence_unless_idle(&self) -> Fence {
         self.new_mark(&mut lock(&self.0.state), true).fence
     }
@@ -239,7 +234,8 @@ impl Timeline {
             Ok((is_isolated || !ask_if_captured(stream)?) && event.record_again(stream, epoch)?)
         };
         // After an error a new event is tried, which reports it.
-        let has_moved = or_with_context(&self.device(), record).unwrap_or(false);
+        let has_moved =
+            self.0.gate.as_user(|| or_with_context(&self.device(), record)).unwrap_or(false);
         if has_moved {
             mark.epoch = epoch;
         }
@@ -272,7 +268,8 @@ impl Timeline {
             if query_first {
                 let _relaxed = RelaxedCapture::enter(&device)?;
                 // SAFETY: the caller keeps the stream alive, and its device is current.
-                if is_ready(unsafe { api::cuStreamQuery(stream) })? {
+                let query = || is_ready(unsafe { api::cuStreamQuery(stream) });
+                if self.0.gate.alone(query).transpose()? == Some(true) {
                     end.reached();
                     return Ok(Fence::Done);
                 }
@@ -280,7 +277,8 @@ impl Timeline {
             // SAFETY: the stream is alive and is not being captured, and its device is current.
             unsafe { Event::record(device, stream, false, Some(end)) }.map(Fence::Event)
         };
-        report("fencing a stream", record()).unwrap_or_else(|| Fence::whole(device))
+        report("fencing a stream", self.0.gate.as_user(record))
+            .unwrap_or_else(|| Fence::whole(device))
     }
 
     /// The epoch of work that has just been queued.
@@ -324,7 +322,8 @@ impl Timeline {
         let state = lock(&self.0.state);
         let Reach::Stream(stream) = state.reach else { return None };
         // SAFETY: the stream is alive until `end`, which needs the lock that we hold.
-        matches!(unsafe { is_being_captured(stream) }, Ok(false)).then(|| queue(stream))
+        let would_run = matches!(unsafe { is_being_captured(stream) }, Ok(false));
+        would_run.then(|| self.0.gate.as_user(|| queue(stream)))
     }
 
     /// Takes the last fence and lets go of the stream's handle.
@@ -358,35 +357,27 @@ impl Timeline {
     /// in progress, if there is one.
     #[inline]
     pub(crate) fn open_submission(&self) -> Result<Option<Arc<Capture>>> {
-        let gate = self.0.gate.fetch_add(ONE_SUBMISSION, Ordering::AcqRel);
-        if gate & (IS_CAPTURING | IS_ALONE) == 0 {
+        if !self.0.gate.enter() {
             return Ok(None);
         }
-        // A call that is made alone holds this lock until it returns.
-        drop(lock(&self.0.state));
         self.capture_of_this_thread().inspect_err(|_| self.close_submission())
     }
 
     #[inline]
     pub(crate) fn close_submission(&self) {
-        self.0.gate.fetch_sub(ONE_SUBMISSION, Ordering::AcqRel);
+        self.0.gate.leave();
     }
 
-    /// Makes `call` with no other submission open and no fence being taken, or gives `None` at once
-    /// if another submission is open. The caller has one open, and `call` uses no timeline.
+    /// Makes `call` with no other submission open and no fence being recorded, or else gives `None`
+    /// at once. The caller has a submission open, and `call` uses no timeline.
     #[inline]
     pub(crate) fn alone<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
-        let (_state, gate) = (lock(&self.0.state), &self.0.gate);
-        let alone = ONE_SUBMISSION | IS_ALONE;
-        gate.compare_exchange(ONE_SUBMISSION, alone, Ordering::AcqRel, Ordering::Acquire).ok()?;
-        let outcome = call();
-        gate.fetch_and(!IS_ALONE, Ordering::AcqRel);
-        Some(outcome)
+        self.0.gate.alone(call)
     }
 
     #[inline]
     pub(super) fn capture(&self) -> Option<Arc<Capture>> {
-        if self.0.gate.load(Ordering::Acquire) & IS_CAPTURING == 0 {
+        if !self.0.gate.is_capturing() {
             return None;
         }
         lock(&self.0.state).capture.as_ref().map(|(capture, _)| capture.clone())
@@ -411,15 +402,14 @@ impl Timeline {
         if state.capture.is_some() {
             fail!(Capturing, "the stream is being captured already");
         }
-        let gate = &self.0.gate;
-        if gate.compare_exchange(0, IS_CAPTURING, Ordering::AcqRel, Ordering::Acquire).is_err() {
+        if !self.0.gate.begin_capture() {
             fail!(
                 Busy,
                 "cannot begin a capture while work on the stream is being queued or awaited"
             );
         }
         let before = self.new_mark(&mut state, true).fence;
-        begin().inspect_err(|_| _ = gate.fetch_and(!IS_CAPTURING, Ordering::AcqRel))?;
+        begin().inspect_err(|_| self.0.gate.end_capture())?;
         state.capture = Some((capture.clone(), before));
         Ok(())
     }
@@ -429,7 +419,7 @@ impl Timeline {
         let mut state = lock(&self.0.state);
         let ended = end();
         state.capture = None;
-        self.0.gate.fetch_and(!IS_CAPTURING, Ordering::AcqRel);
+        self.0.gate.end_capture();
         ended
     }
 }

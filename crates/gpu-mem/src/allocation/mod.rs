@@ -66,7 +66,9 @@ impl PendingWork {
 
     /// Makes everything that is queued on `stream` from now on wait for the work. Does not block.
     pub fn order_before(&self, stream: &Stream) -> Result<()> {
-        stream.submit(|submission| self.fences().try_for_each(|fence| submission.wait(&fence)))
+        // Taken first, since a stream with a submission open never counts as idle.
+        let mut fences = self.fences();
+        stream.submit(|submission| fences.try_for_each(|fence| submission.wait(&fence)))
     }
 }
 
