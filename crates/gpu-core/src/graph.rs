@@ -216,10 +216,10 @@ impl Graph {
                 place.insert(side).clone()
             }
         };
-        side.wait_event(&stream.record()?)?;
+        stream.fork(&side)?;
         // SAFETY: `side` follows `stream` now, and `stream` or the host follows it below.
         unsafe { self.launch_raw(&side) }?;
-        side.record().and_then(|end| stream.wait_event(&end)).or_else(|_| side.synchronize())
+        stream.join(&side).or_else(|_| side.synchronize())
     }
 
     /// # Safety

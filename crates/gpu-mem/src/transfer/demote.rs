@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use gpu_core::{Event, Result};
 
-const LINE: usize = 64;
+use super::streaming::LINE;
+
 const BYTES_BETWEEN_QUERIES: usize = 64 << 10;
 
 /// Moves `chunk` to the cache that the cores share, until `sent` says that the bus has read it.

@@ -2,7 +2,7 @@
 
 use super::memmove::copy_shared;
 
-const LINE: usize = 64;
+pub(super) const LINE: usize = 64;
 
 /// Copies past the cache where the processor can. That saves reading the target first, and
 /// saves the bus from fetching it out of a core's cache.
