@@ -13,6 +13,7 @@ use gpu_core::{DeviceCopy, Result, Stream, fail};
 use rustix::io::{pread, retry_on_intr};
 
 use super::joined::Joined;
+use super::read_ahead;
 use super::ring::Progress;
 use super::scatter::scatter;
 use crate::SliceMut;
@@ -68,9 +69,14 @@ pub fn read_files(
     for (from, to) in &reads {
         sources.push(*from, to.len(), |last, len| last.advanced(len).key() == from.key());
     }
+    let sources = sources.map(|it, len| (it, read_ahead::is_worthwhile(it.file, it.offset, len)));
     let fill = |start, out: &mut [MaybeUninit<u8>]| {
-        sources.cut(start, out.len()).try_for_each(|(from, offset, place)| {
-            from.advanced(offset).read(&mut out[place]).map_err(|error| match from.path {
+        sources.cut(start, out.len()).try_for_each(|((source, is_cold), offset, place)| {
+            let from = source.advanced(offset);
+            if *is_cold {
+                read_ahead::fetch(from.file, from.offset, place.len());
+            }
+            from.read(&mut out[place]).map_err(|error| match from.path {
                 Some(path) => error.context(path.display()),
                 None => error.context("reading a file"),
             })

@@ -32,6 +32,12 @@ impl<P> Joined<P> {
         }
     }
 
+    /// Replaces each part by what `change` makes of it and its length.
+    pub(super) fn map<Q>(self, change: impl Fn(P, usize) -> Q) -> Joined<Q> {
+        let parts = self.parts.into_iter().map(|(part, place)| (change(part, place.len()), place));
+        Joined { parts: parts.collect() }
+    }
+
     /// The pieces that make up `len` units from `start` on. Each is a part, an offset into that,
     /// and the piece's place counted from `start`.
     pub(super) fn cut(

@@ -13,6 +13,7 @@ mod many;
 mod memmove;
 mod on_device;
 mod pinned;
+mod read_ahead;
 mod ring;
 mod ring_memory;
 mod scatter;

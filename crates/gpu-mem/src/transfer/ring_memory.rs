@@ -18,7 +18,7 @@ use crate::resource::Pinned;
 use crate::{Allocation, MemoryKind, PendingWork, Resource};
 
 pub(super) const PAGE: usize = 4 << 10;
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 /// Private pages of the process.
 struct Mapping {

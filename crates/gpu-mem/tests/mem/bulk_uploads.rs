@@ -14,6 +14,7 @@ use test_kit::{TestResult, assert_fails, sim, tests};
 tests! {
     [Driver] => [
         any_range_of_a_file_survives_every_staging,
+        a_long_file_arrives_from_a_cold_disk,
         a_file_is_read_after_earlier_work_and_only_into_its_slice,
         a_file_that_cannot_give_the_bytes_is_an_error,
         many_arrays_of_any_layout_survive_every_staging,
@@ -52,6 +53,17 @@ fn any_range_of_a_file_survives_every_staging() -> TestResult {
         }
     }
     assert_eq!(file.stream_position()?, bytes.len() as u64);
+    Ok(())
+}
+
+fn a_long_file_arrives_from_a_cold_disk() -> TestResult {
+    let (_, [stream]) = streams()?;
+    let (file, bytes) = file_of(67 * MIB + 5)?;
+    file.sync_all()?;
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
+    let read =
+        UninitBuffer::<u8>::new(bytes.len() - 3, &stream)?.copy_from_file(&file, 3, &stream)?;
+    assert!(read.to_host(&stream)? == bytes[3..]);
     Ok(())
 }
 
