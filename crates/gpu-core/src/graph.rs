@@ -165,7 +165,8 @@ impl Graph {
     /// The work runs after earlier conflicting work on the graph's memory. This does not block,
     /// unless the device is so full that pools must give back memory. While another thread is using
     /// `stream`, the graph runs on a stream of its own in `stream`'s order. That costs two events, and
-    /// a new stream the first time.
+    /// a new stream the first time. What that thread queues during this call may then run beside the
+    /// graph, unless their declared memory conflicts.
     ///
     /// # Errors
     /// `WrongDevice` for another device's stream; `Capturing` if `stream` is being captured;
