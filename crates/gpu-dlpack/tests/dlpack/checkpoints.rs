@@ -324,8 +324,9 @@ fn small_tensors_share_copies_and_nothing_is_staged_on_the_device() -> TestResul
 
 fn a_callbacks_error_or_panic_stops_the_other_threads() -> TestResult {
     let (device, [stream]) = streams()?;
-    Staging::new().threads(2).max_memory(MIB / 2).install(&device)?;
-    let (_file, checkpoint) = saved(&[("w", "U8", &[32 * MIB], &vec![0; 32 * MIB])])?;
+    // So many chunks that half of them outlast a thread's turn on a shared core.
+    Staging::new().threads(2).max_memory(MIB / 4).install(&device)?;
+    let (_file, checkpoint) = saved(&[("w", "U8", &[256 * MIB], &vec![0; 256 * MIB])])?;
     let copies = || sim::calls("cuMemcpy");
     checkpoint.load_all(&stream)?;
     let whole = copies();
