@@ -1,7 +1,7 @@
 //! Counting who is using a stream, so that a capture or a single driver call can have it alone.
 //!
-//! With driver 580, a stream that threads shared lost some of its waits while others launched graphs
-//! on it and asked if it was idle. Which of the two calls does the harm is not known.
+//! With driver 580, `cuGraphLaunch` can make a stream lose a wait that another thread is queueing on
+//! it. The test `mem::stream_threads` shows that.
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};

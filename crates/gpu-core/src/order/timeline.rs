@@ -269,6 +269,7 @@ impl Timeline {
                 let _relaxed = RelaxedCapture::enter(&device)?;
                 // SAFETY: the caller keeps the stream alive, and its device is current.
                 let query = || is_ready(unsafe { api::cuStreamQuery(stream) });
+                // A stream that another thread is using is seldom idle, so it is not asked.
                 if self.0.gate.alone(query).transpose()? == Some(true) {
                     end.reached();
                     return Ok(Fence::Done);
