@@ -67,14 +67,21 @@ impl State {
 }
 
 impl Shared {
-    fn help(&self) {
-        let mut state = lock(&self.state);
+    fn help(&self, before_sleep: fn()) {
+        let (mut state, mut has_worked) = (lock(&self.state), false);
         while !state.is_closed {
             let Some((id, turn)) = state.join_next() else {
-                state = self.help_wanted.wait(state).unwrap_or_else(PoisonError::into_inner);
+                state = if std::mem::take(&mut has_worked) {
+                    drop(state);
+                    before_sleep();
+                    lock(&self.state)
+                } else {
+                    self.help_wanted.wait(state).unwrap_or_else(PoisonError::into_inner)
+                };
                 continue;
             };
             drop(state);
+            has_worked = true;
             let outcome = catch_unwind(AssertUnwindSafe(turn));
             state = lock(&self.state);
             let job = state.job(id);
@@ -91,11 +98,12 @@ impl Shared {
 }
 
 impl Crew {
-    pub(super) fn new(threads: usize) -> Result<Self> {
+    /// A thread that runs out of work calls `before_sleep`, for which no job waits.
+    pub(super) fn new(threads: usize, before_sleep: fn()) -> Result<Self> {
         let crew = Self(Arc::default());
         for number in 1..=threads {
             let (shared, name) = (crew.0.clone(), format!("gpu-mem-copy-{number}"));
-            thread::Builder::new().name(name).spawn(move || shared.help())?;
+            thread::Builder::new().name(name).spawn(move || shared.help(before_sleep))?;
         }
         Ok(crew)
     }
@@ -151,7 +159,7 @@ mod tests {
 
     #[test]
     fn every_helper_ends_its_turn_also_beside_a_panic() {
-        let crew = Crew::new(3).unwrap();
+        let crew = Crew::new(3, || ()).unwrap();
         for failing in [0, 2, 9] {
             let (all_in, next, ended) = (Barrier::new(3), AtomicUsize::new(1), AtomicUsize::new(0));
             let part = |number: usize| {
@@ -167,8 +175,27 @@ mod tests {
     }
 
     #[test]
+    fn a_helper_on_its_way_to_sleep_holds_up_no_job_and_misses_none() {
+        static TIDYING: Barrier = Barrier::new(2);
+        let crew = Crew::new(1, || (0..2).for_each(|_| _ = TIDYING.wait())).unwrap();
+        let both_in = Barrier::new(2);
+        let meet = || {
+            both_in.wait();
+            false
+        };
+        crew.run(1, &meet, || _ = meet());
+        TIDYING.wait();
+        // The helper is between its two waits, so it does not hear the call for help.
+        crew.run(1, &meet, || {
+            TIDYING.wait();
+            assert!(!meet());
+        });
+        (0..2).for_each(|_| _ = TIDYING.wait());
+    }
+
+    #[test]
     fn a_job_is_helped_while_an_endless_one_runs() {
-        let crew = Crew::new(1).unwrap();
+        let crew = Crew::new(1, || ()).unwrap();
         let [first, second] = [(); 2].map(|()| AtomicBool::new(false));
         let note = |helped: &AtomicBool| {
             helped.store(true, SeqCst);

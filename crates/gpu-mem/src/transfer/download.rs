@@ -6,10 +6,9 @@ use gpu_core::internal::host_copy::{self, try_with_capacity};
 use gpu_core::internal::order::Access;
 use gpu_core::{DeviceCopy, Result, Stream};
 
+use super::ring_memory::HUGE_PAGE;
 use super::staging;
 use crate::Slice;
-
-const HUGE_PAGE: usize = 2 << 20;
 
 pub(crate) fn to_vec<T: DeviceCopy>(from: Slice<'_, T>, stream: &Stream) -> Result<Vec<T>> {
     let mut bits = try_with_capacity::<T::Bits>(from.len())?;

@@ -8,7 +8,7 @@ use gpu_core::internal::driver::api;
 use gpu_core::internal::driver::types::Handle;
 use gpu_core::{DevicePtr, Event, Result, Stream};
 
-use super::demote::demote_until;
+use super::demote::{demote_until, note_emptied};
 use super::joined::Joined;
 use super::streaming;
 
@@ -88,9 +88,10 @@ impl Lane {
             while let Some((arrival, range)) = requested {
                 requested = request(1 - side)?;
                 arrival.synchronize()?;
-                let chunk = self.chunks[side] as *const u8;
+                let chunk = self.chunks[side];
                 // SAFETY: the chunk has arrived, and no other step overlaps this part of `to`.
-                unsafe { streaming::copy(to.add(range.start), chunk, range.len()) };
+                unsafe { streaming::copy(to.add(range.start), chunk as *const u8, range.len()) };
+                note_emptied(chunk..chunk + range.len() as u64);
                 side = 1 - side;
             }
             Ok(())

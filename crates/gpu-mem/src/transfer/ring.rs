@@ -13,6 +13,7 @@ use gpu_core::internal::support::lock;
 use gpu_core::{Device, DevicePtr, Error, Result};
 
 use super::crew::Crew;
+use super::demote::demote_emptied;
 use super::joined::Joined;
 use super::lane::{Fill, Lane, Steps};
 use super::ring_memory::{self, PAGE};
@@ -76,7 +77,7 @@ impl Plan {
 impl Ring {
     pub(super) fn new(device: &Device, threads: usize, chunk_size: usize) -> Result<Self> {
         let streams = (0..threads).map(|_| device.new_stream()).collect::<Result<Vec<_>>>()?;
-        let crew = Crew::new(threads - 1)?;
+        let crew = Crew::new(threads - 1, demote_emptied)?;
         let memory = ring_memory::pin(2 * threads * chunk_size, &streams[0], &crew, threads - 1)?;
         let chunk = |index: usize| memory.ptr().address() + (index * chunk_size) as u64;
         let lane =
