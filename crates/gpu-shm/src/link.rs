@@ -80,19 +80,11 @@ pub struct Listener {
     peers: Peers,
 }
 
-/// What a socket's address has room for.
-const LONGEST_NAME: usize = 107;
-
 fn at_address<T>(name: &str, open: impl FnOnce(&SocketAddr) -> io::Result<T>) -> Result<T> {
-    if name.len() > LONGEST_NAME {
-        fail!(
-            InvalidInput,
-            "a name has at most {LONGEST_NAME} bytes, and {name:?} has {}",
-            name.len()
-        );
-    }
-    let opened = SocketAddr::from_abstract_name(name).and_then(|address| open(&address));
-    opened.map_err(|error| {
+    let Ok(address) = SocketAddr::from_abstract_name(name) else {
+        fail!(InvalidInput, "a name has at most 107 bytes, and {name:?} has {}", name.len());
+    };
+    open(&address).map_err(|error| {
         let error = match error.kind() {
             io::ErrorKind::ConnectionRefused => {
                 Error::new(ErrorKind::NotFound, "no process has this name yet")
