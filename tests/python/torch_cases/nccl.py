@@ -23,7 +23,6 @@ def nccl_with_one_rank():
         assert torch.equal(gathered, source)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512, device="cuda"))
         for _ in range(3):
-            torch.cuda.reset_peak_memory_stats()
             model(source.view(-1, 512)).square().mean().backward()
             # The second step replaces the bucket. PyTorch keeps the old one until its watchdog thread,
             # which polls, has seen the reduction end.
