@@ -1,5 +1,5 @@
-//! Moving a chunk out of a core's own cache, where the bus reads it at half its speed, and on a
-//! quiet host writes it more slowly still.
+//! Moving a chunk out of a core's own cache, where the bus reads it at half its speed, and at
+//! times writes it more slowly still.
 //!
 //! In a large copy, a lane's next chunk pushes the one before it out. Nothing follows the last.
 //! Moving a chunk takes longer than copying it, so a thread does that only when it would be idle.
